@@ -1,0 +1,17 @@
+"""What the yardstick needs of an array, whether NumPy or CuPy holds it."""
+
+from typing import Any, TypeAlias
+
+import cupy
+import numpy as np
+
+Array: TypeAlias = Any  # CuPy ships no type information
+
+
+def array_module(array: Array) -> Any:
+    """`numpy` or `cupy`, whichever holds the array."""
+    return cupy.get_array_module(array)
+
+
+def to_float64(array: Array) -> Array:
+    return array.astype(np.float64, copy=False)

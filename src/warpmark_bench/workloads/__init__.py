@@ -1,0 +1,1 @@
+"""What is measured: for each kernel family, its cases, inputs, float64 reference, baseline and peers."""
