@@ -65,6 +65,10 @@ class Problem:
     def is_given(self, name: str) -> bool:
         return getattr(self, f"has_{name}", True)
 
+    def has_result(self, name: str) -> bool:
+        """The final state counts as a result when the loss depends on it."""
+        return self.is_given(SHAPED_LIKE[name])
+
     def dtype_of(self, name: str) -> np.dtype:
         return np.dtype(np.float32 if name in ALWAYS_FLOAT32 else DTYPES[self.dtype])
 
