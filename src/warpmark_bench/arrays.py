@@ -6,6 +6,7 @@ import cupy
 import numpy as np
 
 Array: TypeAlias = Any  # CuPy ships no type information
+Arrays: TypeAlias = dict[str, Array]
 
 
 def array_module(array: Array) -> Any:

@@ -1,12 +1,15 @@
 """How far a result is from its reference. Both are NumPy arrays or both are CuPy arrays, of any float type."""
 
 import math
+from typing import TypeAlias
 
-from warpmark_bench.arrays import Array, array_module, to_float64
+from warpmark_bench.arrays import Array, Arrays, array_module, to_float64
 
 ERROR_BOUNDS = {"float32": 1e-6, "float16": 5e-4, "bfloat16": 4e-3}
 ELEMENTWISE_METRICS = ("max_abs", "mean_abs", "rmse", "max_rel")
 MAX_REL_DENOMINATOR_FLOOR = 1e-6
+
+Errors: TypeAlias = dict[str, dict[str, float]]  # by result, then by metric
 
 
 def relative_error(x: Array, ref: Array, magnitude: Array | None = None) -> float:
@@ -40,6 +43,24 @@ def allowed_error(dtype: str, plain_error: float = 0.0) -> float:
     """The accuracy rule: twice the plain formula's error, or the bound for the input type if that is more."""
     bound = ERROR_BOUNDS[dtype]
     return max(bound, 2 * plain_error) if math.isfinite(plain_error) else bound
+
+
+def compare(results: Arrays, reference: Arrays) -> Errors:
+    """For each result: "relative", the elementwise metrics, and "reference_rms", which gives those a scale."""
+    return {
+        name: {
+            "relative": relative_error(result, reference[name], reference.get(f"{name}_magnitude")),
+            **elementwise_errors(result, reference[name]),
+            "reference_rms": _norm(to_float64(reference[name])) / math.sqrt(max(result.size, 1)),
+        }
+        for name, result in results.items()
+    }
+
+
+def describe_excess(errors: Errors, bound: float) -> str | None:
+    """Names the results whose relative error is over the bound or not a number, if there are any."""
+    excess = [f"{name} {error['relative']:.2e}" for name, error in errors.items() if not error["relative"] <= bound]
+    return f"wrong result: relative error of {', '.join(excess)}, where {bound:g} is allowed" if excess else None
 
 
 def _difference(x: Array, ref: Array) -> Array:

@@ -1,0 +1,126 @@
+"""Measures one workload: errors first, and then, for what is right, times beside its rivals'."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+
+from warpmark_bench import gpu
+from warpmark_bench.arrays import Arrays
+from warpmark_bench.errors import ERROR_BOUNDS, Errors, compare, describe_excess
+from warpmark_bench.memory import release_cached_memory, scratch_bytes
+from warpmark_bench.timing import Replay, call_times, device_times, measuring_stream
+from warpmark_bench.workload import Call, Rival, Workload
+
+DEVICE_SAMPLES = 20
+CALL_SAMPLES = 30
+# Peers round more than warpmark may, so this only tells whether one computes the same function.
+RIVAL_ERROR_LIMIT = 0.02
+_OURS = "warpmark"
+
+
+@dataclass
+class Timing:
+    """Samples in seconds. With a `failure` there are none."""
+
+    device: list[float] = field(default_factory=list)
+    call: list[float] = field(default_factory=list)
+    failure: str | None = None
+
+
+@dataclass
+class RivalResult:
+    is_baseline: bool
+    error: float | None = None
+    timing: Timing = field(default_factory=Timing)
+
+
+@dataclass
+class PassResult:
+    scratch_bytes: int
+    timing: Timing = field(default_factory=Timing)
+    rivals: dict[str, RivalResult] = field(default_factory=dict)
+    clocks: gpu.Clocks | None = None
+
+
+@dataclass
+class CaseResult:
+    workload: Workload
+    errors: Errors = field(default_factory=dict)
+    passes: dict[str, PassResult] = field(default_factory=dict)
+
+
+def measure(workload: Workload, rival_kinds: Collection[str] = (), warmup: int = 2, samples: int = 0) -> CaseResult:
+    """`samples` can raise the number of samples above the usual, and never lowers it."""
+    with measuring_stream():
+        result = _measure_case(workload, rival_kinds, warmup, samples)
+        release_cached_memory()
+    return result
+
+
+def check(workload: Workload) -> CaseResult:
+    """The errors alone."""
+    with measuring_stream():
+        inputs = workload.inputs()
+        results = workload.untimed_results(inputs)
+        for call in workload.calls(inputs).values():
+            results |= call()
+        return CaseResult(workload, compare(results, workload.reference(inputs)))
+
+
+def _measure_case(workload: Workload, rival_kinds: Collection[str], warmup: int, samples: int) -> CaseResult:
+    inputs = workload.inputs()
+    reference = workload.reference(inputs)
+    result = CaseResult(workload, compare(workload.untimed_results(inputs), reference))
+    untimed_excess = describe_excess(result.errors, ERROR_BOUNDS[workload.dtype])
+    with workload.rivals(inputs, reference, rival_kinds) as rivals:
+        for pass_name, call in workload.calls(inputs).items():
+            release_cached_memory()
+            measured = result.passes[pass_name] = PassResult(scratch_bytes(call))  # also the warm-up for the capture
+            replay = Replay(call)
+            errors = compare(_replayed_results(replay), reference)
+            result.errors |= errors
+            measured.timing.failure = describe_excess(errors, ERROR_BOUNDS[workload.dtype]) or untimed_excess
+            if measured.timing.failure is None:
+                _time_pass(measured, call, replay, rivals, pass_name, warmup, samples)
+            del replay
+    return result
+
+
+def _replayed_results(replay: Replay[Arrays]) -> Arrays:
+    """Results that only the graph can have written: all-ones bytes are NaN in every float type."""
+    for array in replay.result.values():
+        array.data.memset_async(0xFF, array.nbytes)
+    replay()
+    return replay.result
+
+
+def _time_pass(
+    result: PassResult,
+    call: Callable[[], Arrays],
+    replay: Call,
+    rivals: list[Rival],
+    pass_name: str,
+    warmup: int,
+    samples: int,
+) -> None:
+    calls: dict[str, Call] = {_OURS: call}
+    replays = {_OURS: replay}
+    timings = {_OURS: result.timing}
+    for rival in rivals:
+        outcome = result.rivals[rival.name] = RivalResult(rival.is_baseline)
+        try:
+            outcome.error = rival.error()
+            if not outcome.error <= RIVAL_ERROR_LIMIT:
+                raise ValueError(f"wrong result: its error is {outcome.error:.2e}")
+            rival.calls[pass_name]()
+            if rival.capture:
+                replays[rival.name] = rival.capture(rival.calls[pass_name])
+        except Exception as error:  # a peer that cannot run this case must not cost the other figures
+            outcome.timing.failure = f"{type(error).__name__}: {error}"
+        else:
+            calls[rival.name], timings[rival.name] = rival.calls[pass_name], outcome.timing
+
+    for name, seconds in device_times(replays, max(samples, DEVICE_SAMPLES), warmup).items():
+        timings[name].device = seconds
+    result.clocks = gpu.clocks()
+    for name, seconds in call_times(calls, max(samples, CALL_SAMPLES), warmup).items():
+        timings[name].call = seconds

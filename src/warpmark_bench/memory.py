@@ -1,0 +1,38 @@
+"""Device memory that a call takes from CuPy's pool."""
+
+import gc
+from collections.abc import Callable
+from typing import Any
+
+import cupy
+
+from warpmark_bench.arrays import Arrays
+
+
+def scratch_bytes(call: Callable[[], Arrays]) -> int:
+    """The peak of what the call allocates, less its results."""
+    with _PeakUse() as use:
+        results = call()
+    allocations = {array.data.mem.ptr: array.data.mem.size for array in results.values()}
+    return max(0, int(use.peak - sum(allocations.values())))
+
+
+def release_cached_memory() -> None:
+    """Hands free blocks back to the driver, for graphs and peers, which have pools of their own."""
+    gc.collect()  # a dead pool's blocks form cycles, and freeing them in the middle of a capture would break it
+    cupy.get_default_memory_pool().free_all_blocks()
+
+
+class _PeakUse(cupy.cuda.MemoryHook):  # type: ignore[misc]
+    name = "warpmark_bench.PeakUse"
+
+    def __init__(self) -> None:
+        self.peak = 0
+        self._live: dict[int, int] = {}
+
+    def malloc_postprocess(self, **event: Any) -> None:
+        self._live[event["mem_ptr"]] = event["mem_size"]
+        self.peak = max(self.peak, sum(self._live.values()))
+
+    def free_postprocess(self, **event: Any) -> None:
+        self._live.pop(event["mem_ptr"], None)

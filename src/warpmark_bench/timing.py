@@ -1,0 +1,82 @@
+"""Device time and call time, in seconds. Several calls are timed in alternating order, so that drift hits all alike."""
+
+import functools
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Generic, TypeVar
+
+import cupy
+
+from warpmark_bench.workload import Call
+
+# Several times any L2. Reading it also takes over 100 µs, in which the host queues the work to be timed.
+FLUSH_BYTES = 512 << 20
+
+Result = TypeVar("Result")
+
+
+@functools.cache
+def measuring_stream() -> Any:
+    """The one stream of all measurements, since the default stream cannot be captured."""
+    return cupy.cuda.Stream(non_blocking=True)
+
+
+def synchronize() -> None:
+    cupy.cuda.runtime.deviceSynchronize()
+
+
+class Replay(Generic[Result]):
+    """A warmed-up call, captured from CuPy's current stream. Calling it runs the graph, which rewrites `result`."""
+
+    def __init__(self, call: Callable[[], Result]) -> None:
+        # The graph keeps using memory that the call has freed, so nothing else may be given that memory.
+        self._pool = cupy.cuda.MemoryPool()
+        stream = cupy.cuda.get_current_stream()
+        with cupy.cuda.using_allocator(self._pool.malloc):
+            stream.begin_capture()
+            try:
+                self.result = call()
+            finally:
+                self._graph = stream.end_capture()
+
+    def __call__(self) -> None:
+        self._graph.launch()
+
+
+def device_times(replays: Mapping[str, Call], samples: int, warmup: int = 1) -> dict[str, list[float]]:
+    """The time between CUDA events round each replay, which starts with none of its data in L2."""
+    stream = cupy.cuda.get_current_stream()
+    flush = cupy.zeros(FLUSH_BYTES // 4, cupy.int32)
+    events = {name: [(cupy.cuda.Event(), cupy.cuda.Event()) for _ in range(warmup + samples)] for name in replays}
+    for sample, name in _alternate(replays, warmup + samples):
+        start, stop = events[name][sample]
+        flush.max()  # a write would leave dirty lines, and the replay would pay to evict them
+        start.record(stream)
+        replays[name]()
+        stop.record(stream)
+    synchronize()
+    return {name: [cupy.cuda.get_elapsed_time(*pair) / 1e3 for pair in events[name][warmup:]] for name in replays}
+
+
+def call_times(calls: Mapping[str, Call], samples: int, warmup: int = 1) -> dict[str, list[float]]:
+    """The wall time of each call."""
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    for _, name in _alternate(calls, warmup + samples):
+        times[name].append(wall_time(calls[name]))
+    return {name: values[warmup:] for name, values in times.items()}
+
+
+def wall_time(call: Call) -> float:
+    """From an idle GPU to an idle GPU."""
+    synchronize()
+    start = time.perf_counter()
+    call()
+    synchronize()
+    return time.perf_counter() - start
+
+
+def _alternate(calls: Mapping[str, Call], rounds: int) -> Iterator[tuple[int, str]]:
+    names = list(calls)
+    for index in range(rounds):
+        yield from ((index, name) for name in names)
+        names.reverse()

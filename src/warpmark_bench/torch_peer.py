@@ -1,0 +1,60 @@
+"""Turns a differentiable PyTorch function into a rival. Import this only where PyTorch is installed."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import cupy
+import torch
+
+from warpmark_bench.arrays import Array
+from warpmark_bench.errors import relative_error
+from warpmark_bench.workload import Call, Rival
+
+
+def on_cupy_stream() -> AbstractContextManager[Any]:
+    """Makes PyTorch work on CuPy's current stream, where the timers record their events."""
+    stream: AbstractContextManager[Any] = torch.cuda.stream(
+        torch.cuda.ExternalStream(cupy.cuda.get_current_stream().ptr)
+    )
+    return stream
+
+
+def to_tensor(array: Array) -> Any:
+    """A copy in PyTorch's own memory."""
+    return torch.from_dlpack(array.astype(cupy.float32, copy=False)).to(getattr(torch, array.dtype.name), copy=True)
+
+
+def torch_rival(
+    name: str,
+    function: Callable[..., Any],
+    arguments: Sequence[Any],
+    grad_output: Any,
+    expected: Callable[[], Array],
+) -> Rival:
+    """The backward pass finds the gradient of every argument that is not None."""
+    arguments = [None if tensor is None else tensor.detach().requires_grad_() for tensor in arguments]
+    leaves = [tensor for tensor in arguments if tensor is not None]
+
+    def forward() -> Any:
+        with torch.no_grad():
+            return function(*arguments)
+
+    def forward_backward() -> Any:
+        return torch.autograd.grad(function(*arguments), leaves, grad_output)
+
+    return Rival(
+        name,
+        calls={"forward": forward, "forward_backward": forward_backward},
+        error=lambda: relative_error(cupy.from_dlpack(forward().float()), expected()),
+        capture=_capture,
+    )
+
+
+def _capture(call: Call) -> Call:
+    call()  # a compiled or autotuned function settles only on its second call
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
+        call()
+    replay: Call = graph.replay
+    return replay

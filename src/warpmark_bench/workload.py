@@ -1,0 +1,76 @@
+"""What a benchmark case declares. The command line, the asv suite and the tests all read this one declaration."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+from warpmark_bench.arrays import Arrays
+
+Call = Callable[[], object]
+
+
+@dataclass(frozen=True)
+class Cost:
+    """The least that a pass must do, which sets its roofline."""
+
+    bytes_moved: int
+    tensor_flops: int  # as 16-bit tensor-core work
+
+
+@dataclass(frozen=True)
+class Rival:
+    """Another implementation of a workload: its baseline, or a peer."""
+
+    name: str
+    calls: Mapping[str, Call]  # by pass
+    error: Callable[[], float]  # of its main output, against float64
+    capture: Callable[[Call], Call] | None = None  # makes a graph replay of a call; without it, no device time
+    is_baseline: bool = False
+
+
+@dataclass(frozen=True)
+class Workload(ABC):
+    """One case of a kernel family. Creating it needs no GPU; its methods work on CuPy's current stream."""
+
+    family: str
+    name: str
+    dtype: str
+    in_compact_profile: bool
+
+    @property
+    @abstractmethod
+    def shape(self) -> str:
+        """The sizes, for people."""
+
+    @abstractmethod
+    def is_implemented(self) -> bool:
+        """False if the library under test is too old to have the operation."""
+
+    @abstractmethod
+    def inputs(self) -> Arrays:
+        """The same values on every call. Changing them breaks the history."""
+
+    @abstractmethod
+    def calls(self, inputs: Arrays) -> Mapping[str, Callable[[], Arrays]]:
+        """For each pass, the public call, which returns contiguous results named as in `reference`."""
+
+    @abstractmethod
+    def reference(self, inputs: Arrays) -> Arrays:
+        """Every result in float64. "NAME_magnitude", if present, is the denominator of NAME's relative error."""
+
+    @abstractmethod
+    def cost(self, pass_name: str) -> Cost: ...
+
+    def untimed_results(self, inputs: Arrays) -> Arrays:
+        """Outputs that no pass returns, but whose errors are tracked."""
+        return {}
+
+    def rivals(self, inputs: Arrays, reference: Arrays, kinds: Collection[str]) -> AbstractContextManager[list[Rival]]:
+        """The rivals of the given kinds, all of which are installed, that suit this case."""
+        return nullcontext([])
+
+    def seed_figures(self, warmup: int, repetitions: int) -> dict[str, Any] | None:
+        """For a seed case, the figures of its own protocol, as they go into the report."""
+        return None
