@@ -65,9 +65,10 @@ def reference(
         entry_g, adjoint_v = g @ _transpose(entry), v @ _transpose(adjoint)
 
         # Step i's share of dγ comes from every path that starts at or before i and ends after it.
+        running_sum = 1 - power.is_later
         entry_to_exit = power.across_less_one * (adjoint * entry).sum((2, 3))
-        token_to_exit = xp.cumsum(power.to_exit_less_one * (k * adjoint_v).sum(3), axis=2)
-        paths_to_token = xp.cumsum(power.within_less_one * scores * grad_scores, axis=3)
+        token_to_exit = (power.to_exit_less_one * (k * adjoint_v).sum(3)) @ running_sum
+        paths_to_token = (power.within_less_one * scores * grad_scores) @ running_sum
         paths_to_token += (power.from_entry_less_one * (q * entry_g).sum(3))[..., None]
         gradients.store(
             span,
