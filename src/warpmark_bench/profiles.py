@@ -1,0 +1,35 @@
+"""How much `warpmark bench` runs, and beside which rivals."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from importlib.util import find_spec
+
+# The packages that each kind of rival needs.
+RIVAL_KINDS = {"baseline": (), "torch": ("torch",), "compiled": ("torch",), "fla": ("torch", "fla")}
+
+
+@dataclass(frozen=True)
+class Profile:
+    warmup: int
+    repetitions: int
+    rival_kinds: tuple[str, ...]
+
+
+# FLA and torch.compile each compile for minutes.
+PROFILES = {
+    "compact": Profile(warmup=1, repetitions=3, rival_kinds=("baseline", "torch")),
+    "full": Profile(warmup=2, repetitions=5, rival_kinds=("baseline", "torch", "fla")),
+}
+
+
+def parse_rival_kinds(text: str) -> tuple[str, ...]:
+    kinds = {"none": (), "all": tuple(RIVAL_KINDS)}.get(text, tuple(text.split(",")))
+    if not set(kinds) <= set(RIVAL_KINDS):
+        raise ValueError(f"expected none, all or a comma-separated list of {', '.join(RIVAL_KINDS)}, not {text!r}")
+    return kinds
+
+
+def missing_packages(kinds: Iterable[str]) -> dict[str, list[str]]:
+    """The kinds that cannot run here, with the packages that they lack."""
+    missing = {kind: [package for package in RIVAL_KINDS[kind] if not find_spec(package)] for kind in kinds}
+    return {kind: packages for kind, packages in missing.items() if packages}
