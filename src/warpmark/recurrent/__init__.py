@@ -1,0 +1,1 @@
+"""Recurrent attention: argument checks, the choice of a schedule, and the schedules."""

@@ -1,0 +1,90 @@
+// A block's outputs: what its queries read from the state that enters it, plus its scores times its values.
+// As in the sweep, the context and each gradient are this product over different arrays.
+#pragma once
+
+#include "recurrent/kernels/blocks.cuh"
+
+// kReverse runs against time, and so reads the scores transposed. kStateTransposed contracts over a
+// snapshot's rows.
+template <class Config> struct BlockMix {
+  using Element = typename Config::Element;
+  using Stored = typename Config::Stored;
+  using Writer = TileWriter<Element, 2>;
+  static constexpr int kThreads = kProductThreads, kColumns = Config::kColumns;
+  static constexpr bool kReverse = Config::kReverse, kStateTransposed = Config::kStateTransposed;
+  using Stream = ProductStream<FullRange<Element>, kColumns, Config::kSharedBytes - SharedArena::kSmallBytes - Writer::kBytes>;
+
+  struct Params {
+    TiledMatrix<Element> queries;
+    TiledMatrix<Stored> snapshots, scores;
+    TiledMatrix<Element> values;
+    TiledMatrix<Element> partner;  // if given: dotted with what the state gave, for the decay's gradient
+    TiledMatrix<Element> output;
+    BlockGrid grid;
+    int uses_both_triangles, adds_to_output;
+  };
+
+  struct Tile : TilePlace {
+    const Params& p;
+    int block, block_start, block_length, row, column;  // `row` within the block
+    int first_token, score_slabs, state_slabs;
+
+    INLINE Tile(const Params& p, u32 tile) : TilePlace(p.grid, tile), p(p) {
+      FlatIndex flat{u32(within_head)};
+      FlatIndex within_block{u32(flat.take(p.grid.block_length / kProductRows * divide_up(p.values.matrix.columns, kColumns)))};
+      block = flat.rest;
+      block_start = block * p.grid.block_length;
+      block_length = lesser(p.grid.block_length, p.grid.length - block_start);
+      // Later rows cost more, so each round of tiles shifts which row a thread block gets.
+      const int row_tiles = divide_up(block_length, kProductRows), place = within_block.take(row_tiles);
+      row = (place + (tile - place) / gridDim.x) % row_tiles * kProductRows;
+      column = within_block.rest * kColumns;
+
+      first_token = kReverse ? row : 0;
+      const int end = kReverse || p.uses_both_triangles ? block_length : lesser(block_length, row + kProductRows);
+      score_slabs = p.output.matrix.exists() ? divide_up(end - first_token, kPanel) : 0;
+      state_slabs = p.snapshots.matrix.exists() ? divide_up(p.queries.matrix.columns, kPanel) : 0;
+    }
+
+    INLINE Position at(int token, int first_column) const { return {this->batch, this->head, block_start + token, first_column}; }
+    INLINE Factor<Element, false> queries() const { return {p.queries, at(row, 0)}; }
+    INLINE Factor<Stored, kStateTransposed> state() const {
+      const int snapshot = this->head * divide_up(p.grid.length, p.grid.block_length) + block;
+      return {p.snapshots, {this->batch, snapshot, kStateTransposed ? 0 : column, kStateTransposed ? column : 0}};
+    }
+    INLINE Factor<Stored, kReverse> scores() const { return {p.scores, kReverse ? at(first_token, row) : at(row, 0)}; }
+    INLINE Factor<Element, true> values() const { return {p.values, at(first_token, column)}; }
+  };
+
+  Writer writer;
+
+  INLINE explicit BlockMix(SharedArena& arena) : writer(arena) {}
+
+  static INLINE void run(const Params& p) { run_tiles<BlockMix>(p); }
+
+  static INLINE void load(const Params& p, Stream& stream, const Tile& tile) {
+    stream.load(tile.queries(), tile.state(), tile.state_slabs);
+    if (kStateTransposed && p.partner.matrix.exists()) stream.load_partner(p.partner, tile.at(tile.row, tile.column));
+    stream.load(tile.scores(), tile.values(), tile.score_slabs);
+  }
+
+  INLINE void compute(const Params& p, Stream& stream, const Tile& tile, int first_row) {
+    Accumulator<kColumns> sums;
+    sums.clear();
+    if (tile.state_slabs > 0) {
+      const float decay = decay_of(p.grid.decay, tile.head);
+      stream.add_product(sums, first_row, tile.queries(), tile.state(), tile.state_slabs);
+      const int token = tile.row + first_row + thread_row();
+      const Power upper(decay, kReverse ? tile.block_length - token : token);
+      const Power lower(decay, kReverse ? tile.block_length - token - 8 : token + 8);
+      if (kStateTransposed && p.partner.matrix.exists()) {
+        tile.write_share(p.grid, first_row, stream.dot(sums, first_row).weighted(upper.slope, lower.slope));
+      }
+      const float row_weights[2] = {float(upper.value), float(lower.value)};
+      UNROLL for (int i = 0; i < sums.kCount; ++i) sums[i] *= row_weights[row_half(i)];
+    }
+    if (tile.score_slabs == 0) return;
+    stream.add_product(sums, first_row, tile.scores(), tile.values(), tile.score_slabs);
+    writer.write(p.output, tile.at(tile.row + first_row, tile.column), sums, p.adds_to_output);
+  }
+};

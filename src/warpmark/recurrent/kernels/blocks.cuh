@@ -1,0 +1,49 @@
+// What the kernels for wide states share. They cut time into blocks of several tiles and work on all blocks at
+// once, as matrix products. A score matrix has a row for each token and a column for each token of its block.
+#pragma once
+
+#include "recurrent/kernels/decay.cuh"
+#include "tiles/product_stream.cuh"
+#include "tiles/store.cuh"
+
+struct BlockGrid {
+  Matrix<float> decay, decay_shares;
+  int heads, length, block_length, tiles_per_head, tiles;
+};
+
+// A tile's place among all of a launch's tiles.
+struct TilePlace {
+  int within_head, head, batch;
+
+  INLINE TilePlace(const BlockGrid& grid, u32 tile) {
+    FlatIndex flat{tile};
+    within_head = flat.take(grid.tiles_per_head);
+    head = flat.take(grid.heads);
+    batch = flat.rest;
+  }
+
+  INLINE void write_share(const BlockGrid& grid, int first_row, float share) const {
+    const int warpgroup = 2 * (batch * grid.tiles_per_head + within_head) + first_row / kTileRows;
+    write_decay_share(grid.decay_shares, warpgroup * kWarpgroupWarps, head, share);
+  }
+};
+
+// Runs Kernel::load and Kernel::compute over the launch's tiles. Blocks stay resident and take tiles in turn.
+template <class Kernel> INLINE void run_tiles(const typename Kernel::Params& p) {
+  SharedArena arena;
+  typename Kernel::Stream stream(arena);
+  Kernel kernel(arena);
+  __syncthreads();
+  ptx::follow_previous_kernel();
+  const int warpgroup = warpgroup_index();
+  if (warpgroup == 0) {
+    ptx::set_register_count<Kernel::Stream::kLoaderRegisters>();
+    KEEP_ROLLED for (u32 tile = blockIdx.x; tile < p.grid.tiles; tile += gridDim.x) Kernel::load(p, stream, {p, tile});
+  } else {
+    ptx::set_register_count<Kernel::Stream::kMultiplierRegisters>();
+    KEEP_ROLLED for (u32 tile = blockIdx.x; tile < p.grid.tiles; tile += gridDim.x) {
+      kernel.compute(p, stream, {p, tile}, (warpgroup - 1) * kTileRows);
+    }
+    kernel.writer.finish();
+  }
+}

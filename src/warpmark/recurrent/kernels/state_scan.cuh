@@ -1,0 +1,90 @@
+// Carries a state of any size through time without forming outputs. A block takes 128 of its rows.
+#pragma once
+
+#include "recurrent/kernels/state.cuh"
+#include "tiles/load.cuh"
+#include "tiles/store.cuh"
+
+template <class Config> struct StateScan {
+  using Element = typename Config::Element;
+  using Stored = typename Config::Stored;
+  using Format = FullRange<Element>;
+  static constexpr int kThreads = 3 * kWarpgroupThreads, kDepth = Config::kDepth, kWidth = 2 * kTileRows;
+  static constexpr bool kReverse = Config::kReverse;
+
+  struct Params {
+    TiledMatrix<Element> keys, values;
+    TiledMatrix<Stored> snapshots;  // the state that enters each block of tokens, along the head dimension
+    Timeline timeline;
+    Matrix<float> entering, leaving;
+    int depth_slices, width_slices, block_length;
+  };
+
+  using KeyTile = SharedTile<Format, kChunk, kDepth>;
+  using ValueTile = SharedTile<Format, kChunk, kWidth>;
+  using Writer = TileWriter<Stored, 2>;
+  static constexpr int kStages =
+      lesser(8, (Config::kSharedBytes - SharedArena::kSmallBytes - Writer::kBytes) / (KeyTile::kBytes + ValueTile::kBytes));
+  static constexpr int kLoaderRegisters = Format::kParts == 1 ? 56 : 88;
+  static_assert(kStages >= 1);
+
+  static INLINE void run(const Params& p) {
+    FlatIndex flat{blockIdx.x};
+    const int first_width = flat.take(p.width_slices) * kWidth, first_depth = flat.take(p.depth_slices) * kDepth;
+    const Segment<kReverse> segment(p.timeline, flat);
+    SharedArena arena;
+    ChunkPowers& powers = *arena.take_small<ChunkPowers>();
+    const Ring<KeyTile, kStages> keys(arena, 2);
+    const Ring<ValueTile, kStages> values(arena, 2);
+    Writer writer(arena);
+    __syncthreads();
+    ptx::follow_previous_kernel();
+
+    // Nobody reads what the last block adds, unless the state leaves.
+    const int block_chunks = p.block_length / kChunk;
+    const int unread = kReverse ? lesser(block_chunks, segment.chunks) : (segment.chunks - 1) % block_chunks + 1;
+    const int turns = segment.chunks - (p.leaving.exists() ? 0 : unread);
+
+    const int warpgroup = warpgroup_index();
+    if (warpgroup == 0) {
+      ptx::set_register_count<kLoaderRegisters>();
+      KEEP_ROLLED for (int turn = 0; turn < turns; ++turn) {
+        if (turn + 1 < turns) {
+          prefetch<KeyTile>(p.keys, segment.tokens(turn + 1, first_depth));
+          prefetch<ValueTile>(p.values, segment.tokens(turn + 1, first_width));
+        }
+        fill(keys, turn, p.keys, segment.tokens(turn, first_depth));
+        fill(values, turn, p.values, segment.tokens(turn, first_width));
+      }
+    } else {
+      ptx::set_register_count<(504 - kLoaderRegisters) / 2>();
+      const int first_row = (warpgroup - 1) * kTileRows;
+      const Position position = segment.state(first_width + first_row, first_depth);
+      Accumulator<kDepth> state;
+      state.read(p.entering, position);
+      if (warpgroup == 1) powers.fill(decay_of(p.timeline.decay, segment.head), false);
+      ptx::sync_threads(1, 2 * kWarpgroupThreads);
+
+      const int blocks = divide_up(p.timeline.length, p.block_length);
+      KEEP_ROLLED for (int turn = 0; turn < segment.chunks;) {
+        const int block = segment.chunk(turn).first / p.block_length;
+        if (p.snapshots.matrix.exists()) {
+          writer.write(p.snapshots, {segment.batch, segment.head * blocks + block, position.row, position.column}, state);
+        }
+        if (turn == turns) break;
+        const int end = kReverse ? segment.chunks - (block * p.block_length - segment.first) / kChunk
+                                 : lesser(turn + block_chunks, segment.chunks);
+        KEEP_ROLLED for (; turn < end; ++turn) {
+          keys.wait_until_full(turn);
+          values.wait_until_full(turn);
+          start_state_update<kReverse>(state, keys[turn], values[turn], first_row, powers, segment.chunk(turn).length);
+          finish_products(state);
+          keys.release(turn);
+          values.release(turn);
+        }
+      }
+      if (p.leaving.exists()) state.write(p.leaving, position);
+      writer.finish();
+    }
+  }
+};

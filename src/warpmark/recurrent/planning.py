@@ -1,0 +1,131 @@
+"""Checks a call's arrays and chooses its schedule: a pure function of layouts and a description of the GPU."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping
+
+from warpmark.recurrent import blocked, step, sweep
+from warpmark.recurrent.finish import ArraySum, finish
+from warpmark.recurrent.problem import Gradients, Problem, required, window
+from warpmark.recurrent.scan import Recurrence, scan
+from warpmark.recurrent.variants import CHUNK
+from warpmark.runtime.checks import require, result
+from warpmark.runtime.device import Gpu
+from warpmark.runtime.plan import SCRATCH_ALLOWANCE_BYTES, Plan
+from warpmark.runtime.views import View, divide_up, round_up
+
+FORWARD_OUTPUTS = "out[0] (context)", "out[1] (state)"
+_GRADIENT_AXES = {"query": "B,H,T,L", "value": "B,1 or H,T,E", "state": "B,H,L,E", "decay": "H", "key": "B,H,T,L"}
+BACKWARD_OUTPUTS = tuple(f"out[{index}] (gradient of {name})" for index, name in enumerate(_GRADIENT_AXES))
+
+
+def plan_forward(gpu: Gpu, views: Mapping[str, View], saves: bool, include_current: bool, return_state: bool) -> Plan:
+    problem = Problem.checked(views, include_current)
+    context_name, state_name = FORWARD_OUTPUTS
+    context = result(views.get(context_name), context_name, problem.dtype, "B,H,T,E", problem.context_shape)
+    final_state = None
+    if return_state:
+        final_state = result(views.get(state_name), state_name, "float32", "B,H,L,E", problem.state_shape)
+    elif state_name in views:
+        raise ValueError(f"{state_name} was given without return_state=True; expected None")
+    return _within_allowance(
+        gpu,
+        problem,
+        views,
+        [context, final_state],
+        lambda plan, size: _forward(plan, problem, context, final_state, saves, size),
+    )
+
+
+def plan_backward(
+    gpu: Gpu, views: Mapping[str, View], is_saved: bool, include_current: bool, need: Collection[str]
+) -> Plan:
+    problem = Problem.checked(views, include_current)
+    grad_context, grad_final = required(views, "grad_context"), views.get("grad_state")
+    require(grad_context, problem.dtype, "B,H,T,E", problem.context_shape)
+    require(grad_final, "float32", "B,H,L,E", problem.state_shape)
+    results: list[View | None] = []
+    for output, (name, axes) in zip(BACKWARD_OUTPUTS, _GRADIENT_AXES.items(), strict=True):
+        if name in views and name in need:
+            results.append(result(views.get(output), output, views[name].dtype, axes, views[name].shape))
+        elif output in views:
+            reason = "need does not name it" if name in views else f"{name} was left out"
+            raise ValueError(f"{output} was given, but {reason}; expected None")
+        else:
+            results.append(None)
+    grads = Gradients(grad_context, grad_final, *results)
+    grads = grads._replace(decay=grads.decay and grads.decay.along_heads())
+    return _within_allowance(
+        gpu, problem, views, results, lambda plan, size: _backward(plan, problem, grads, is_saved, size)
+    )
+
+
+def _within_allowance(
+    gpu: Gpu,
+    problem: Problem,
+    views: Mapping[str, View],
+    results: list[View | None],
+    build: Callable[[Plan, int], None],
+) -> Plan:
+    """Most scratch grows with the length, so where it is too much, time is worked through in windows."""
+    arrays: Iterable[View] = {*views.values(), *filter(None, results)}
+    allowance = SCRATCH_ALLOWANCE_BYTES + sum(view.nbytes for view in arrays)
+    plans, size = list[Plan](), round_up(max(problem.length, 1), CHUNK)
+    while True:
+        plan = Plan(gpu)
+        plan.results = results
+        build(plan, size)
+        plans.append(plan)
+        if plan.sizes.total() <= allowance or size == CHUNK or len(plans) > 5:
+            return min(plans, key=lambda plan: plan.sizes.total())
+        size = round_up(divide_up(size, 2), CHUNK)
+
+
+def _is_empty(problem: Problem) -> bool:
+    return 0 in (*problem.query.shape, problem.embedding)
+
+
+def _forward(plan: Plan, problem: Problem, context: View, final_state: View | None, saves: bool, size: int) -> None:
+    if _is_empty(problem):
+        finish(plan, [ArraySum(None, context)])
+        finish(plan, [ArraySum(problem.state, final_state)] if final_state else [])
+        return
+    if problem.length == 1:
+        step.forward(plan, problem, context, final_state)
+        return
+    is_whole = size >= problem.length
+    carried = None if is_whole else final_state or plan.allocate("float32", problem.state_shape)
+    for start in range(0, problem.length, size):
+        part = problem.window(start, start + size, carried if start else problem.state)
+        schedule = sweep if sweep.takes_forward(plan.gpu, part) else blocked
+        is_read_later = saves and is_whole and (schedule is sweep) == sweep.takes_backward(plan.gpu, part)
+        leaving = carried if start + size < problem.length else final_state
+        with plan.reusing_scratch():
+            schedule.forward(plan, part, window(context, start, start + size), leaving, is_read_later)
+
+
+def _backward(plan: Plan, problem: Problem, grads: Gradients, is_saved: bool, size: int) -> None:
+    if _is_empty(problem):
+        finish(plan, [ArraySum(None, total) for total in (grads.query, grads.value, grads.key) if total])
+        finish(plan, [ArraySum(grads.final_state, grads.state)] if grads.state else [], grads.decay)
+        return
+    parts = [problem.window(0, size, problem.state)]
+    for start in range(size, problem.length, size):
+        before, state = parts[-1], plan.allocate("float32", problem.state_shape)
+        scan(plan, before, Recurrence(before.key, before.value, before.state, state, reverse=False))
+        parts.append(problem.window(start, start + size, state))
+
+    # Two buffers take turns, as a window's passes all read the gradient that one of them replaces.
+    adjoints = [plan.allocate("float32", problem.state_shape) for _ in parts[1:3]]
+    entering = grads.final_state
+    for index, part in reversed(list(enumerate(parts))):
+        leaving = adjoints[(index - 1) % 2] if index else grads.state
+        context, query, value, key = (
+            window(view, index * size, (index + 1) * size)
+            for view in (grads.context, grads.query, grads.value, grads.key)
+        )
+        assert context is not None
+        schedule = sweep if sweep.takes_backward(plan.gpu, part) else blocked
+        with plan.reusing_scratch():
+            part_grads = Gradients(context, entering, query, value, leaving, grads.decay, key)
+            sums = schedule.backward(plan, part, part_grads, is_saved and len(parts) == 1)
+            finish(plan, sums, None if index else grads.decay)
+        entering = leaving

@@ -1,0 +1,112 @@
+"""The arrays of one recurrent problem, checked."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from warpmark.runtime.checks import require, require_float, require_rank
+from warpmark.runtime.views import View
+
+MAX_LATENT = 65_536
+MAX_EMBEDDING = 1_024
+TOKEN_AXIS = 2
+
+
+def by_value_rows(state: View | None) -> View | None:
+    """A [L,E] state as the kernels that contract over L hold it."""
+    return state and state.transposed()
+
+
+def window(view: View | None, start: int, stop: int) -> View | None:
+    return view and view.sliced(TOKEN_AXIS, start, stop)
+
+
+class Problem(NamedTuple):
+    """`key` is the query where none was given."""
+
+    query: View
+    key: View
+    value: View
+    state: View | None
+    decay: View | None
+    include_current: bool
+
+    @classmethod
+    def checked(cls, views: Mapping[str, View], include_current: bool) -> "Problem":
+        query, value = required(views, "query"), required(views, "value")
+        require_float(query)
+        require_rank(query, "B,H,T,L")
+        require_rank(value, "B,1 or H,T,E")
+        (batch, heads, length, latent), embedding = query.shape, value.shape[3]
+        if latent > MAX_LATENT:
+            raise ValueError(f"query has L = {latent:,}; expected at most {MAX_LATENT:,}")
+        if embedding > MAX_EMBEDDING:
+            raise ValueError(f"value has E = {embedding:,}; expected at most {MAX_EMBEDDING:,}")
+        require(value, query.dtype, "B,1 or H,T,E", (batch, 1, length, embedding), (batch, heads, length, embedding))
+        key, state, decay = views.get("key", query), views.get("state"), views.get("decay")
+        require(key, query.dtype, "B,H,T,L", query.shape)
+        require(state, "float32", "B,H,L,E", (batch, heads, latent, embedding))
+        require(decay, "float32", "H", (heads,))
+        return cls(query, key, value, state, decay and decay.along_heads(), include_current)
+
+    @property
+    def dtype(self) -> str:
+        return self.query.dtype
+
+    @property
+    def stored_dtype(self) -> str:
+        """The type of scores and states in scratch memory, where float16's range would not do."""
+        return "bfloat16" if self.dtype == "bfloat16" else "float32"
+
+    @property
+    def batch(self) -> int:
+        return self.query.shape[0]
+
+    @property
+    def heads(self) -> int:
+        return self.query.shape[1]
+
+    @property
+    def length(self) -> int:
+        return self.query.shape[2]
+
+    @property
+    def latent(self) -> int:
+        return self.query.shape[3]
+
+    @property
+    def embedding(self) -> int:
+        return self.value.shape[3]
+
+    @property
+    def has_key(self) -> bool:
+        return self.key != self.query
+
+    @property
+    def context_shape(self) -> tuple[int, ...]:
+        return self.batch, self.heads, self.length, self.embedding
+
+    @property
+    def state_shape(self) -> tuple[int, ...]:
+        return self.batch, self.heads, self.latent, self.embedding
+
+    def window(self, start: int, stop: int, state: View | None) -> "Problem":
+        query, key, value = (view.sliced(TOKEN_AXIS, start, stop) for view in self[:3])
+        return self._replace(query=query, key=key, value=value, state=state)
+
+
+class Gradients(NamedTuple):
+    """The two gradients that come in, and the buffers of those that are wanted."""
+
+    context: View
+    final_state: View | None
+    query: View | None
+    value: View | None
+    state: View | None
+    decay: View | None
+    key: View | None
+
+
+def required(views: Mapping[str, View], name: str) -> View:
+    if name not in views:
+        raise TypeError(f"{name} is None; expected a CUDA array")
+    return views[name]

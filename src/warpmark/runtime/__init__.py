@@ -1,0 +1,1 @@
+"""What every kernel family needs: arrays in and out, compiling, planning and launching."""

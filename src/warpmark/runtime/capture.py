@@ -1,0 +1,47 @@
+"""Keeps memory alive for as long as a captured CUDA graph uses it.
+
+CuPy's pool knows nothing of graphs: it would hand a call's scratch to the next array, which a replay would then
+overwrite. The graph gets a user object instead. Its destructor runs on a driver thread, where Python must not, so it
+only posts a semaphore, and a later capture frees what has been posted.
+"""
+
+import ctypes
+import threading
+
+from cuda.bindings import driver
+
+from warpmark.runtime.driver import checked
+
+_SEMAPHORE_BYTES = 64  # above sizeof(sem_t) on every Linux ABI
+
+_libc = ctypes.CDLL(None)
+_libc.malloc.restype = ctypes.c_void_p
+_held: list[tuple[ctypes.c_void_p, object]] = []
+_lock = threading.Lock()
+
+
+def hold_if_capturing(stream: int, owner: object) -> None:
+    if not stream or not checked(driver.cuStreamIsCapturing(stream)):
+        return
+    graph = driver.cuStreamGetCaptureInfo(stream)[3]
+    # Not Python's memory, because the driver may post it while the interpreter shuts down.
+    semaphore = ctypes.c_void_p(_libc.malloc(_SEMAPHORE_BYTES))
+    _libc.sem_init(semaphore, 0, 0)
+    destructor = driver.CUhostFn(ctypes.cast(_libc.sem_post, ctypes.c_void_p).value)
+    no_sync = driver.CUuserObject_flags.CU_USER_OBJECT_NO_DESTRUCTOR_SYNC
+    user_object = checked(driver.cuUserObjectCreate(semaphore.value, destructor, 1, no_sync))
+    move = driver.CUuserObjectRetain_flags.CU_GRAPH_USER_OBJECT_MOVE
+    checked(driver.cuGraphRetainUserObject(graph, user_object, 1, move))
+    release_finished()
+    with _lock:
+        _held.append((semaphore, owner))
+
+
+def release_finished() -> None:
+    """Frees what destroyed graphs held."""
+    if not _held:
+        return
+    with _lock:
+        for index in reversed(range(len(_held))):
+            if _libc.sem_trywait(_held[index][0]) == 0:
+                _libc.free(_held.pop(index)[0])

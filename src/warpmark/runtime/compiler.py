@@ -1,0 +1,144 @@
+"""Compiles kernels with NVRTC, which needs no GPU, and keeps the results on disk."""
+
+import hashlib
+import io
+import json
+import os
+import re
+import time
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from cuda.core import Program, ProgramOptions
+from cuda.core.utils import FileStreamProgramCache, make_program_cache_key
+
+from warpmark.runtime.device import Gpu
+
+SOURCE_ROOT = Path(__file__).parent.parent
+CACHE_LIMIT_BYTES = 1 << 30
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
+
+_compiled: list[str] = []
+
+
+class Kernel(NamedTuple):
+    """One variant of the template in `<family>/kernels/<name>.cuh`.
+
+    In `config`, a string names a type, and anything else is a constant.
+    """
+
+    family: str
+    name: str
+    threads: int
+    shared_bytes: int
+    config: tuple[tuple[str, str | int], ...]
+    uses_tensor_cores: bool = False
+
+    def source(self, gpu: Gpu) -> str:
+        members = "".join(
+            f"  using {name} = {value};\n"
+            if isinstance(value, str)
+            else f"  static constexpr {type(value).__name__} {name} = {int(value)};\n"
+            for name, value in (*self.config, ("kSharedBytes", self.shared_bytes))
+        )
+        return (
+            f"#define HOPPER {int(gpu.is_hopper)}\n"
+            f'#include "{self.family}/kernels/{self.name}.cuh"\n'
+            f"struct Config {{\n{members}}};\n"
+            f"using Kernel = {self.name.title().replace('_', '')}<Config>;\n"
+            f"static_assert(Kernel::kThreads == {self.threads});\n"
+            f'extern "C" __global__ void __launch_bounds__({self.threads}, 1)\n'
+            f"{self.name}(const __grid_constant__ Kernel::Params params) {{ Kernel::run(params); }}\n"
+        )
+
+
+class Binary(NamedTuple):
+    cubin: bytes
+    log: str
+    compile_seconds: float
+
+    @property
+    def registers(self) -> int:
+        return self._logged(r"Used (\d+) registers")
+
+    @property
+    def spill_bytes(self) -> int:
+        return self._logged(r"(\d+) bytes spill stores")
+
+    def _logged(self, pattern: str) -> int:
+        return max(map(int, re.findall(pattern, self.log)))
+
+
+def compile_count() -> int:
+    """How often this process has run NVRTC."""
+    return len(_compiled)
+
+
+@cache
+def headers_digest(root: Path) -> bytes:
+    digest = hashlib.sha256()
+    for header in sorted(root.rglob("*.cuh")):
+        digest.update(header.relative_to(root).as_posix().encode() + b"\0" + header.read_bytes())
+    return digest.digest()
+
+
+def _options(gpu: Gpu, **more: str) -> ProgramOptions:
+    # NVRTC's own cache would drop the log, and with it the registers and spills.
+    return ProgramOptions(arch=gpu.arch, std="c++17", ptxas_options="-v", no_cache=True, **more)
+
+
+@cache
+def _open_cache(folder: Path) -> FileStreamProgramCache:
+    return FileStreamProgramCache(folder, max_size_bytes=CACHE_LIMIT_BYTES)
+
+
+def _disk_cache() -> FileStreamProgramCache:
+    user_cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+    return _open_cache(Path(os.environ.get("WARPMARK_CACHE_DIR") or user_cache / "warpmark"))
+
+
+def _encode(binary: Binary) -> bytes:
+    body = json.dumps(binary[1:]).encode() + b"\n" + binary.cubin
+    return hashlib.sha256(body).digest() + body
+
+
+def _decode(entry: bytes) -> Binary | None:
+    checksum, body = entry[:_CHECKSUM_BYTES], entry[_CHECKSUM_BYTES:]
+    if hashlib.sha256(body).digest() != checksum:
+        return None
+    notes, _, cubin = body.partition(b"\n")
+    return Binary(cubin, *json.loads(notes))
+
+
+def compile_kernel(kernel: Kernel, gpu: Gpu) -> Binary:
+    """A damaged, unreadable or unwritable cache costs a compile, never an error."""
+    source = kernel.source(gpu)
+    # The key leaves the headers' folder out, so that two installs of one version share their entries.
+    key = make_program_cache_key(
+        code=source,
+        code_type="c++",
+        options=_options(gpu),
+        target_type="cubin",
+        extra_digest=headers_digest(SOURCE_ROOT),
+    )
+    with suppress(OSError):
+        if binary := _decode(_disk_cache().get(key, b"")):
+            return binary
+    log, start = io.StringIO(), time.perf_counter()
+    cubin = Program(source, "c++", _options(gpu, include_path=str(SOURCE_ROOT))).compile("cubin", logs=log).code
+    binary = Binary(bytes(cubin), log.getvalue(), time.perf_counter() - start)
+    _compiled.append(kernel.name)
+    with suppress(OSError):
+        _disk_cache()[key] = _encode(binary)
+    return binary
+
+
+def compile_kernels(kernels: Iterable[Kernel], gpu: Gpu) -> dict[Kernel, Binary]:
+    """Compiles side by side."""
+    distinct = list(dict.fromkeys(kernels))
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return dict(zip(distinct, pool.map(lambda kernel: compile_kernel(kernel, gpu), distinct), strict=True))

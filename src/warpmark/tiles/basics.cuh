@@ -1,0 +1,51 @@
+// Number types and thread coordinates. NVRTC has no standard library, and CUDA's own half-precision
+// headers would double the compile time of a small kernel.
+#pragma once
+
+#define INLINE __device__ __forceinline__
+#define INLINE_LAMBDA __attribute__((always_inline))
+#define UNROLL _Pragma("unroll")
+#define KEEP_ROLLED _Pragma("unroll 1")
+
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using i64 = long long;
+
+using float32 = float;
+struct float16 { u16 bits; };
+struct bfloat16 { u16 bits; };
+
+template <class A, class B> constexpr bool kSame = false;
+template <class A> constexpr bool kSame<A, A> = true;
+
+template <bool kCondition, class Then, class Else> struct Choose { using Type = Then; };
+template <class Then, class Else> struct Choose<false, Then, Else> { using Type = Else; };
+
+template <class T> INLINE constexpr T lesser(T a, T b) { return a < b ? a : b; }
+INLINE constexpr int divide_up(int count, int size) { return (count + size - 1) / size; }
+
+constexpr int kWarpgroupWarps = 4;
+constexpr int kWarpgroupThreads = 128;
+
+INLINE int lane_index() { return threadIdx.x % 32; }
+INLINE int warp_in_group() { return threadIdx.x / 32 % kWarpgroupWarps; }
+INLINE int thread_in_group() { return threadIdx.x % kWarpgroupThreads; }
+
+// The shuffle tells the compiler that the value is the same across a warp.
+INLINE int warpgroup_index() { return __shfl_sync(~0u, threadIdx.x / kWarpgroupThreads, 0); }
+
+INLINE float sum_over_warp(float value) {
+  UNROLL for (int distance = 16; distance > 0; distance /= 2) value += __shfl_xor_sync(~0u, value, distance);
+  return value;
+}
+
+// Peels coordinates off a flat index, fastest first.
+struct FlatIndex {
+  u32 rest;
+  INLINE int take(u32 extent) {
+    const u32 coordinate = rest % extent;
+    rest /= extent;
+    return coordinate;
+  }
+};

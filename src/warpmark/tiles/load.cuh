@@ -1,0 +1,97 @@
+// Brings tiles from global to shared memory. A whole warpgroup calls each function. What lies outside the
+// matrix arrives as zeros.
+#pragma once
+
+#include "tiles/matrix.cuh"
+#include "tiles/shared.cuh"
+
+constexpr int kBoxRows = 64;  // a tensor map for loads has boxes of 64 rows and one panel
+
+// Shares each 64x64 square of a tile among a warpgroup, a vector to a thread and several rows to a pass.
+template <class Element, class Tile> struct SquareWalk {
+  static constexpr int kWidth = Vector<Element>::kWidth;
+  static constexpr int kRowStep = kWarpgroupThreads * kWidth / kPanel, kPasses = kBoxRows / kRowStep;
+  static constexpr int kPanels = Tile::kColumns / kPanel, kSquares = Tile::kRows / kBoxRows * kPanels;
+
+  static INLINE int row(u32 square) { return square / kPanels * kBoxRows + thread_in_group() * kWidth / kPanel; }
+  static INLINE int column(u32 square) { return square % kPanels * kPanel + thread_in_group() * kWidth % kPanel; }
+};
+
+template <class Tile, class Element> INLINE void store_converted(Tile tile, int row, int column, Vector<Element> vector) {
+  using Format = typename Tile::Format;
+  if constexpr (kIsNative<Element, Format>) {
+    ptx::store_shared<4>(tile.at(0, row, column), vector.words);
+  } else {
+    constexpr int kWords = Vector<Element>::kWidth / 2;
+    u32 words[Format::kParts][kWords];
+    UNROLL for (int i = 0; i < kWords; ++i) Format::split(words, i, vector.pair(i).x, vector.pair(i).y);
+    UNROLL for (int part = 0; part < Format::kParts; ++part) ptx::store_shared<kWords>(tile.at(part, row, column), words[part]);
+  }
+}
+
+// The way for any strides, and for elements that must be split.
+template <class Tile, class Element> INLINE void load_through_registers(Tile tile, const Matrix<Element>& source, Position at) {
+  using Walk = SquareWalk<Element, Tile>;
+  // Native elements come this way only when unaligned, and their loader has few registers.
+  constexpr int kInFlight = kIsNative<Element, typename Tile::Format> ? 1 : Walk::kPasses;
+  KEEP_ROLLED for (u32 pass = 0; pass < Walk::kSquares * Walk::kPasses; pass += kInFlight) {
+    const int row = Walk::row(pass / Walk::kPasses) + pass % Walk::kPasses * Walk::kRowStep;
+    const int column = Walk::column(pass / Walk::kPasses);
+    Vector<Element> vectors[kInFlight];
+    source.from(at.moved(row, column)).read_vectors(vectors, Walk::kRowStep);
+    UNROLL for (int i = 0; i < kInFlight; ++i) store_converted(tile, row + i * Walk::kRowStep, column, vectors[i]);
+  }
+  ptx::fence_shared_stores();
+}
+
+// Starts a load that `barrier` will wait for. Each warp must arrive there afterwards.
+template <class Tile, class Element>
+INLINE void start_load(Tile tile, const TiledMatrix<Element>& source, Position at, u32 barrier) {
+  using Walk = SquareWalk<Element, Tile>;
+  if constexpr (kIsNative<Element, typename Tile::Format>) {
+#if HOPPER
+    if (source.matrix.access == Access::kBoxes) {
+      if (thread_in_group() != 0) return;
+      const Position box = source.in_map(at);
+      ptx::expect_bytes(barrier, Tile::kBytes);
+      UNROLL for (int square = 0; square < Walk::kSquares; ++square) {
+        const int row = square / Walk::kPanels * kBoxRows, column = square % Walk::kPanels * kPanel;
+        ptx::load_box(tile.unswizzled(0, row, column), source.map, box.column + column, box.row + row, box.head, box.batch, barrier);
+      }
+      return;
+    }
+#else
+    if (source.matrix.access == Access::kVectors) {
+      KEEP_ROLLED for (int square = 0; square < Walk::kSquares; ++square) {
+        const Region<Element> region = source.matrix.from(at.moved(Walk::row(square), Walk::column(square)));
+        UNROLL for (int row = 0; row < kBoxRows; row += Walk::kRowStep) {
+          const bool inside = region.holds(row, 0);
+          ptx::copy_async(tile.at(0, Walk::row(square) + row, Walk::column(square)),
+                          inside ? region.vector_at(row, 0) : source.matrix.data, inside);
+        }
+      }
+      ptx::expect_copies(barrier);
+      return;
+    }
+#endif
+  }
+  load_through_registers(tile, source.matrix, at);
+}
+
+// Loads through registers have one square in flight, so they ask L2 for a tile some time before they need it.
+template <class Tile, class Element> INLINE void prefetch(const TiledMatrix<Element>& source, Position at) {
+  if constexpr (!kIsNative<Element, typename Tile::Format>) {
+    constexpr u32 kLineWidth = 128 / sizeof(Element), kLinesPerRow = Tile::kColumns / kLineWidth;
+    const Region<Element> region = source.matrix.from(at);
+    KEEP_ROLLED for (u32 line = thread_in_group(); line < Tile::kRows * kLinesPerRow; line += kWarpgroupThreads) {
+      const int row = line / kLinesPerRow, column = line % kLinesPerRow * kLineWidth;
+      if (region.holds(row, column)) ptx::prefetch_to_l2(region.at(row, column));
+    }
+  }
+}
+
+template <class Ring, class Element> INLINE void fill(const Ring& ring, u32 turn, const TiledMatrix<Element>& source, Position at) {
+  ring.wait_until_empty(turn);
+  start_load(ring[turn], source, at, ring.filled(turn));
+  ring.publish(turn);
+}

@@ -1,0 +1,115 @@
+// Arrays in global memory, as runtime/params.py packs them: a matrix for each batch and head.
+#pragma once
+
+#include "tiles/format.cuh"
+
+// The widest way to reach a matrix. Vectors need rows of whole, aligned 16-byte pieces; boxes are TMA's.
+enum class Access : int { kElements, kVectors, kBoxes };
+
+struct Position {
+  int batch, head, row, column;
+  INLINE Position moved(int rows, int columns) const { return {batch, head, row + rows, column + columns}; }
+};
+
+// Sixteen bytes of one row.
+template <class Element> struct alignas(16) Vector {
+  static constexpr int kWidth = 16 / sizeof(Element);
+  u32 words[4];
+
+  INLINE float2 pair(int index) const {
+    if constexpr (kWidth == 4) return {__uint_as_float(words[2 * index]), __uint_as_float(words[2 * index + 1])};
+    else return unpack<Element>(words[index]);
+  }
+
+  INLINE void add_to(float* sums) const {
+    UNROLL for (int i = 0; i < kWidth / 2; ++i) {
+      sums[2 * i] += pair(i).x;
+      sums[2 * i + 1] += pair(i).y;
+    }
+  }
+
+  static INLINE Vector rounded(const float* values) {
+    Vector vector;
+    UNROLL for (int i = 0; i < 4; ++i) {
+      if constexpr (kWidth == 4) vector.words[i] = __float_as_uint(values[i]);
+      else vector.words[i] = ptx::pack<Element>(values[2 * i], values[2 * i + 1]);
+    }
+    return vector;
+  }
+};
+
+// What lies below and to the right of a position. Reads past its edges give zeros, and writes there are dropped.
+template <class Element> struct Region {
+  using Bits = typename Choose<sizeof(Element) == 4, u32, u16>::Type;
+  static constexpr int kWidth = Vector<Element>::kWidth;
+
+  Element* corner;
+  i64 row_stride, column_stride;
+  int rows, columns;
+  bool has_vectors;
+
+  INLINE bool holds(int row, int column) const { return row < rows && column < columns; }
+  INLINE Element* at(int row, int column) const { return corner + row * row_stride + column * column_stride; }
+  INLINE Element* vector_at(int row, int column) const { return corner + row * row_stride + column; }
+  INLINE float read(int row, int column) const { return holds(row, column) ? widen(*at(row, column)) : 0.f; }
+
+  // Reads a vector from each of kCount rows, with all loads in flight together.
+  template <int kCount> INLINE void read_vectors(Vector<Element> (&vectors)[kCount], int row_step) const {
+    UNROLL for (int i = 0; i < kCount; ++i) vectors[i] = {};
+    if (has_vectors) {
+      UNROLL for (int i = 0; i < kCount; ++i) {
+        if (holds(i * row_step, 0)) vectors[i] = *reinterpret_cast<const Vector<Element>*>(vector_at(i * row_step, 0));
+      }
+      return;
+    }
+    UNROLL for (int i = 0; i < kCount; ++i) {
+      UNROLL for (int j = 0; j < kWidth; ++j) {
+        const u32 bits = holds(i * row_step, j) ? *reinterpret_cast<const Bits*>(at(i * row_step, j)) : 0;
+        vectors[i].words[j * 4 / kWidth] |= bits << j * 8 * sizeof(Element) % 32;
+      }
+    }
+  }
+
+  INLINE Vector<Element> read_vector() const {
+    Vector<Element> vectors[1];
+    read_vectors(vectors, 0);
+    return vectors[0];
+  }
+
+  INLINE void write_vector(const Vector<Element>& vector, int row = 0) const {
+    if (has_vectors) {
+      if (holds(row, 0)) *reinterpret_cast<Vector<Element>*>(vector_at(row, 0)) = vector;
+      return;
+    }
+    UNROLL for (int j = 0; j < kWidth; ++j) {
+      const Bits bits = vector.words[j * 4 / kWidth] >> j * 8 * sizeof(Element) % 32;
+      if (holds(row, j)) *reinterpret_cast<Bits*>(at(row, j)) = bits;
+    }
+  }
+};
+
+// An array that was left out has no rows, so it reads as zeros and drops what is written.
+template <class Element> struct Matrix {
+  Element* data;
+  i64 batch_stride, head_stride, row_stride, column_stride;
+  int rows, columns;
+  Access access;
+
+  INLINE bool exists() const { return rows > 0; }
+
+  INLINE Region<Element> from(Position at) const {
+    const i64 offset = at.batch * batch_stride + at.head * head_stride + at.row * row_stride + at.column * column_stride;
+    return {data + offset, row_stride, column_stride, rows - at.row, columns - at.column, access != Access::kElements};
+  }
+};
+
+// A matrix that moves to or from shared memory. Its tensor map is valid with Access::kBoxes.
+template <class Element> struct alignas(64) TiledMatrix {
+  u64 map[16];
+  Matrix<Element> matrix;
+
+  // The map has one entry along a broadcast dimension.
+  INLINE Position in_map(Position at) const {
+    return {matrix.batch_stride ? at.batch : 0, matrix.head_stride ? at.head : 0, at.row, at.column};
+  }
+};

@@ -1,0 +1,109 @@
+// Warpgroup products: sums(m, n) is the dot product of vector m of `a` and vector n of `b`.
+#pragma once
+
+#include "tiles/registers.cuh"
+
+#if HOPPER
+
+// wgmma's description of an operand's 16-deep slice, in units of 16 bytes.
+template <class Tile, bool kTransposed> INLINE u64 describe(Operand<Tile, kTransposed> operand, int part, int depth) {
+  constexpr u32 kPanelStride = kTransposed ? Tile::kPanelBytes / 16 : 1, kEightRowStride = 1024 / 16;
+  constexpr u32 kSwizzle128 = 1u << 30;
+  const u32 start = operand.tile.unswizzled(0, kTransposed ? 0 : operand.first, kTransposed ? operand.first : 0);
+  const u32 offset = Tile{0}.unswizzled(part, kTransposed ? depth : 0, kTransposed ? 0 : depth);
+  const u32 low = (start / 16 & 0x3fff | kPanelStride << 16) + offset / 16;
+  return u64(kSwizzle128 | kEightRowStride) << 32 | low;
+}
+
+template <class Format, int kDepth> INLINE const u32* describe(const Fragments<Format, kDepth>& a, int part, int depth) {
+  return &a.words[part][depth / 4];
+}
+
+template <int kColumns> INLINE void pin(Accumulator<kColumns>& sums) {
+  UNROLL for (int i = 0; i < sums.kCount; ++i) ptx::pin(sums[i]);
+}
+
+template <int kColumns, class A> INLINE void begin_product(Accumulator<kColumns>& sums, A& a, bool accumulates) {
+  if (accumulates) pin(sums);
+  if constexpr (A::kInRegisters) {
+    UNROLL for (auto& part : a.words) UNROLL for (u32& word : part) ptx::pin(word);
+  }
+  ptx::begin_products();
+}
+
+template <int kColumns, class A, class B>
+INLINE void multiply_slice(Accumulator<kColumns>& sums, const A& a, int a_part, B b, int b_part, int depth, bool accumulates) {
+  ptx::wgmma<A::kTransposed, B::kTransposed>(typename B::Format::Number(), sums.values, describe(a, a_part, depth),
+                                             describe(b, b_part, depth), accumulates);
+}
+
+INLINE void end_product() { ptx::commit_products(); }
+
+// Waits for all but the latest kPending products. Only then may their sums be read and their operands reused.
+template <int kPending = 0, class... Sums> INLINE void finish_products(Sums&... sums) {
+  ptx::wait_products<kPending>();
+  (pin(sums), ...);
+}
+
+#else
+
+template <int kColumns, class A> INLINE void begin_product(Accumulator<kColumns>& sums, A&, bool accumulates) {
+  if (!accumulates) sums.clear();
+}
+
+template <int kColumns, class A, class B>
+INLINE void multiply_slice(Accumulator<kColumns>& sums, const A& a, int a_part, B b, int b_part, int depth, bool) {
+  u32 a_words[4], b_words[4];
+  if constexpr (A::kInRegisters) {
+    UNROLL for (int i = 0; i < 4; ++i) a_words[i] = a.words[a_part][depth / 4 + i];
+  } else {
+    ptx::load_matrices<A::kTransposed>(a_words, a.matrix_address(a_part, warp_in_group() * 16, depth));
+  }
+  UNROLL for (int column = 0; column < kColumns; column += 16) {
+    ptx::load_matrices<B::kTransposed>(b_words, b.matrix_address(b_part, column, depth));
+    ptx::mma(typename B::Format::Number(), &sums.values[column / 2], a_words, b_words[0], b_words[2]);
+    ptx::mma(typename B::Format::Number(), &sums.values[column / 2 + 4], a_words, b_words[1], b_words[3]);
+  }
+}
+
+INLINE void end_product() {}
+template <int kPending = 0, class... Sums> INLINE void finish_products(Sums&...) {}
+
+#endif
+
+// Starts a product. Pairs of parts too small to matter are left out. The rest go smallest first, because
+// tensor cores truncate the running sum at every step.
+template <int kColumns, class A, class B>
+INLINE void start_product(Accumulator<kColumns>& sums, A a, B b, bool accumulates = false) {
+  static_assert(A::kDepth == B::kDepth && kSame<typename A::Format, typename B::Format>);
+  begin_product(sums, a, accumulates);
+  UNROLL for (int order = B::Format::kParts - 1; order >= 0; --order) {
+    UNROLL for (int a_part = 0; a_part <= order; ++a_part) {
+      UNROLL for (int depth = 0; depth < B::kDepth; depth += 16) {
+        multiply_slice(sums, a, a_part, b, order - a_part, depth, accumulates);
+        accumulates = true;
+      }
+    }
+  }
+  end_product();
+}
+
+// Starts sums[i] = merge(i, sums[i], product[i]), where `merge` adds its last argument to a function of the others.
+// Split formats promise more than the tensor cores' truncated sums keep, so they add in ordinary arithmetic,
+// kWidth columns at a time.
+template <int kWidth = kPanel, int kColumns, class A, class B, class Merge>
+INLINE void start_merged_product(Accumulator<kColumns>& sums, const A& a, B b, Merge merge) {
+  if constexpr (B::Format::kParts == 1) {
+    UNROLL for (int i = 0; i < sums.kCount; ++i) sums[i] = merge(i, sums[i], -0.f);
+    start_product(sums, a, b, true);
+  } else {
+    UNROLL for (int first = 0; first < kColumns; first += kWidth) {
+      Accumulator<kWidth> product;
+      start_product(product, a, b.from(first));
+      finish_products(product);
+      UNROLL for (int i = 0; i < product.kCount; ++i) {
+        sums[first / 2 + i] = merge(first / 2 + i, sums[first / 2 + i], product[i]);
+      }
+    }
+  }
+}

@@ -1,0 +1,101 @@
+// The main loop of a matrix product: one warpgroup loads 64-deep slabs and two multiply them, 64 rows each.
+// Both sides make the same calls in the same order, so a kernel may chain terms and tiles without a pause.
+#pragma once
+
+#include "tiles/load.cuh"
+#include "tiles/multiply.cuh"
+
+constexpr int kProductRows = 2 * kTileRows;
+constexpr int kProductThreads = 3 * kWarpgroupThreads;
+
+// One factor of a product, from a position on. Its vectors are its rows, or if transposed its columns.
+template <class Element, bool kTransposed> struct Factor {
+  const TiledMatrix<Element>& source;
+  Position at;
+
+  template <class Format, int kVectors>
+  using Slab = SharedTile<Format, kTransposed ? kPanel : kVectors, kTransposed ? kVectors : kPanel>;
+
+  INLINE Position slab(int index) const { return kTransposed ? at.moved(index * kPanel, 0) : at.moved(0, index * kPanel); }
+};
+
+template <class Format, int kColumns, int kBytesAvailable> struct ProductStream {
+  using LeftSlab = SharedTile<Format, kProductRows, kPanel>;
+  using Stage = SharedTile<Format, kProductRows + kColumns, kPanel>;
+  static constexpr int kStages = lesser(8, kBytesAvailable / Stage::kBytes);
+  static constexpr int kLoaderRegisters = Format::kParts == 1 ? 56 : 104;
+  static constexpr int kMultiplierRegisters = (504 - kLoaderRegisters) / 2;
+  static_assert(kStages >= 1);
+
+  Ring<Stage, kStages> ring;
+  u32 turn = 0;
+
+  INLINE explicit ProductStream(SharedArena& arena) : ring(arena, 2) {}
+
+  template <class Left, class Right> INLINE void load(Left left, Right right, int slabs) {
+    KEEP_ROLLED for (int slab = 0; slab < slabs; ++slab, ++turn) {
+      const auto left_slab = left_tile<Left>();
+      const auto right_slab = right_tile<Right>();
+      prefetch<typename Left::template Slab<Format, kProductRows>>(left.source, left.slab(slab + 1));
+      prefetch<typename Right::template Slab<Format, kColumns>>(right.source, right.slab(slab + 1));
+      ring.wait_until_empty(turn);
+      start_load(left_slab, left.source, left.slab(slab), ring.filled(turn));
+      start_load(right_slab, right.source, right.slab(slab), ring.filled(turn));
+      ring.publish(turn);
+    }
+  }
+
+  // Adds this warpgroup's rows, from `first_row` on, of the product that `load` brings in.
+  template <bool kLeftTransposed, bool kRightTransposed, class LeftElement, class RightElement>
+  INLINE void add_product(Accumulator<kColumns>& sums, int first_row, Factor<LeftElement, kLeftTransposed> left,
+                          Factor<RightElement, kRightTransposed> right, int slabs) {
+    // A slab is released one turn late, so that the tensor cores always have the next one queued.
+    constexpr bool kOverlaps = HOPPER && Format::kParts == 1;
+    KEEP_ROLLED for (int slab = 0; slab < slabs; ++slab, ++turn) {
+      const auto left_slab = left_tile<decltype(left)>();
+      const auto right_slab = right_tile<decltype(right)>();
+      ring.wait_until_full(turn);
+      start_merged_product<lesser(kColumns, HOPPER ? 128 : kPanel)>(
+          sums, Operand<typename decltype(left)::template Slab<Format, kProductRows>, kLeftTransposed>{left_slab, first_row},
+          Operand<typename decltype(right)::template Slab<Format, kColumns>, kRightTransposed>{right_slab, 0},
+          [](int, float sum, float product) INLINE_LAMBDA { return Format::kParts == 1 ? sum : sum + product; });
+      if constexpr (kOverlaps) {
+        finish_products<1>();
+        if (slab > 0) ring.release(turn - 1);
+      } else {
+        ring.release(turn);
+      }
+    }
+    if constexpr (kOverlaps) {
+      finish_products(sums);
+      if (slabs > 0) ring.release(turn - 1);
+    }
+  }
+
+  // Brings in a tile of the result's size, for `dot`.
+  template <class Element> INLINE void load_partner(const TiledMatrix<Element>& source, Position at) {
+    KEEP_ROLLED for (int column = 0; column < kColumns; column += kPanel, ++turn) {
+      ring.wait_until_empty(turn);
+      start_load(LeftSlab{ring[turn].base}, source, at.moved(0, column), ring.filled(turn));
+      ring.publish(turn);
+    }
+  }
+
+  INLINE RowDots dot(const Accumulator<kColumns>& sums, int first_row) {
+    RowDots dots;
+    UNROLL for (int panel = 0; panel < kColumns / kPanel; ++panel, ++turn) {
+      ring.wait_until_full(turn);
+      dots.add(sums.panel(panel), read_tile(rows_of(LeftSlab{ring[turn].base}, first_row)));
+      ring.release(turn);
+    }
+    return dots;
+  }
+
+ private:
+  template <class Left> INLINE typename Left::template Slab<Format, kProductRows> left_tile() const {
+    return {ring[turn].base};
+  }
+  template <class Right> INLINE typename Right::template Slab<Format, kColumns> right_tile() const {
+    return {ring[turn].base + LeftSlab::kBytes};
+  }
+};

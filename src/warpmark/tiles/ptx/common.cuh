@@ -1,0 +1,83 @@
+// Instructions of every supported GPU. Shared memory is named by 32-bit addresses.
+#pragma once
+
+#include "tiles/basics.cuh"
+
+extern __shared__ __align__(1024) unsigned char shared_memory[];
+
+namespace ptx {
+
+INLINE u32 shared_address(const void* pointer) { return static_cast<u32>(__cvta_generic_to_shared(pointer)); }
+
+template <class Number> INLINE u32 pack(float low, float high) {
+  u32 pair;
+  if constexpr (kSame<Number, float16>) asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+  else asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+  return pair;
+}
+
+INLINE float widen_float16(u16 bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+INLINE void prefetch_to_l2(const void* pointer) { asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer)); }
+
+INLINE void add_to_global(float* target, float value) {
+  asm volatile("red.global.add.f32 [%0], %1;" ::"l"(target), "f"(value) : "memory");
+}
+
+template <int kWords> INLINE void store_shared(u32 address, const u32* words) {
+  if constexpr (kWords == 1) {
+    asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(words[0]) : "memory");
+  } else if constexpr (kWords == 2) {
+    asm volatile("st.shared.v2.b32 [%0], {%1, %2};" ::"r"(address), "r"(words[0]), "r"(words[1]) : "memory");
+  } else {
+    asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(words[0]), "r"(words[1]),
+                 "r"(words[2]), "r"(words[3]) : "memory");
+  }
+}
+
+INLINE void load_shared(u32 (&words)[4], u32 address) {
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "r"(address) : "memory");
+}
+
+// Loads four 8x8 matrices; each lane names one row of one of them.
+template <bool kTransposed> INLINE void load_matrices(u32* words, u32 address) {
+  if constexpr (kTransposed) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "r"(address) : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "r"(address) : "memory");
+  }
+}
+
+INLINE void sync_threads(int barrier, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+INLINE void init_barrier(u32 barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+
+INLINE void arrive(u32 barrier) {
+  asm volatile("{ .reg .b64 phase; mbarrier.arrive.shared.b64 phase, [%0]; }" ::"r"(barrier) : "memory");
+}
+
+#if HOPPER
+#define MBARRIER_POLL "try_wait"
+#else
+#define MBARRIER_POLL "test_wait"
+#endif
+
+// Returns once the barrier's phase of this parity is over.
+INLINE void wait_barrier(u32 barrier, u32 parity) {
+  asm volatile("{ .reg .pred over;\n"
+               "POLL: mbarrier." MBARRIER_POLL ".parity.shared.b64 over, [%0], %1;\n"
+               "@!over bra POLL; }" ::"r"(barrier), "r"(parity) : "memory");
+}
+
+}  // namespace ptx

@@ -1,0 +1,53 @@
+// Hopper's copy engine, register hand-over and overlapped launches.
+#pragma once
+
+#include "tiles/basics.cuh"
+
+namespace ptx {
+
+// Kernels are launched while their predecessor still runs. Nothing may touch global memory before this call.
+INLINE void follow_previous_kernel() {
+  asm volatile("griddepcontrol.launch_dependents;\ngriddepcontrol.wait;" ::: "memory");
+}
+
+// A block of three warpgroups starts with 168 registers a thread.
+template <int kRegisters> INLINE void set_register_count() {
+  if constexpr (kRegisters < 168) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+  else asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+// Makes this thread's shared-memory stores visible to the tensor cores and the copy engine.
+INLINE void fence_shared_stores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+INLINE void store_matrices(u32 address, const u32* words) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(words[0]),
+               "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory");
+}
+
+INLINE void expect_bytes(u32 barrier, u32 bytes) {
+  asm volatile("mbarrier.expect_tx.shared.b64 [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
+
+INLINE void load_box(u32 target, const void* map, int column, int row, int head, int batch, u32 barrier) {
+  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+               " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(target), "l"(map), "r"(column), "r"(row), "r"(head),
+               "r"(batch), "r"(barrier) : "memory");
+}
+
+INLINE void store_box(u32 source, const void* map, int column, int row, int head, int batch, bool adds) {
+  if (adds) {
+    asm volatile("cp.reduce.async.bulk.tensor.4d.global.shared::cta.add.bulk_group [%1, {%2, %3, %4, %5}], [%0];"
+                 ::"r"(source), "l"(map), "r"(column), "r"(row), "r"(head), "r"(batch) : "memory");
+  } else {
+    asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5}], [%0];"
+                 ::"r"(source), "l"(map), "r"(column), "r"(row), "r"(head), "r"(batch) : "memory");
+  }
+  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+}
+
+// Waits until all but this thread's latest kPending box stores have read their shared memory.
+template <int kPending> INLINE void wait_box_stores() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
+}
+
+}  // namespace ptx

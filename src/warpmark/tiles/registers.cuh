@@ -1,0 +1,125 @@
+// Tiles of 64 rows held in a warpgroup's registers, 16 rows to a warp. wgmma and mma.sync share this layout.
+#pragma once
+
+#include "tiles/matrix.cuh"
+#include "tiles/shared.cuh"
+
+constexpr int kTileRows = 64;
+
+// A thread's value i lies at (thread_row() + row_offset(i), thread_column() + column_offset(i)).
+INLINE int thread_row() { return warp_in_group() * 16 + lane_index() / 4; }
+INLINE int thread_column() { return lane_index() % 4 * 2; }
+INLINE constexpr int row_half(int i) { return i / 2 % 2; }
+INLINE constexpr int row_offset(int i) { return row_half(i) * 8; }
+INLINE constexpr int column_offset(int i) { return i / 4 * 8 + i % 2; }
+
+template <int kColumns_> struct Accumulator {
+  static constexpr int kColumns = kColumns_, kCount = kColumns / 2;
+  float values[kCount];
+
+  INLINE float& operator[](int i) { return values[i]; }
+  INLINE float operator[](int i) const { return values[i]; }
+
+  INLINE void clear() {
+    UNROLL for (int i = 0; i < kCount; ++i) values[i] = 0.f;
+  }
+
+  INLINE Accumulator<kPanel> panel(int index) const {
+    Accumulator<kPanel> part;
+    UNROLL for (int i = 0; i < part.kCount; ++i) part[i] = values[index * part.kCount + i];
+    return part;
+  }
+
+  INLINE void read(const Matrix<float>& source, Position at) {
+    const Region<float> region = source.from(at.moved(thread_row(), thread_column()));
+    UNROLL for (int i = 0; i < kCount; ++i) values[i] = region.read(row_offset(i), column_offset(i));
+  }
+
+  INLINE void write(const Matrix<float>& target, Position at, bool adds = false) const {
+    const Region<float> region = target.from(at.moved(thread_row(), thread_column()));
+    if (region.has_vectors && !adds) {
+      UNROLL for (int i = 0; i < kCount; i += 2) {
+        float2* pair = reinterpret_cast<float2*>(region.vector_at(row_offset(i), column_offset(i)));
+        if (region.holds(row_offset(i), column_offset(i))) *pair = {values[i], values[i + 1]};
+      }
+      return;
+    }
+    UNROLL for (int i = 0; i < kCount; ++i) {
+      if (!region.holds(row_offset(i), column_offset(i))) continue;
+      float* element = region.at(row_offset(i), column_offset(i));
+      if (adds) ptx::add_to_global(element, values[i]);
+      else *element = values[i];
+    }
+  }
+};
+
+// The first operand of a product. Word i of each part holds an accumulator's values 2i and 2i + 1.
+template <class Format_, int kDepth_> struct Fragments {
+  using Format = Format_;
+  static constexpr bool kInRegisters = true, kTransposed = false;
+  static constexpr int kDepth = kDepth_, kWords = kDepth / 4;
+  u32 words[Format::kParts][kWords];
+
+  INLINE explicit Fragments(const Accumulator<kDepth>& source) {
+    UNROLL for (int i = 0; i < kWords; ++i) Format::split(words, i, source[2 * i], source[2 * i + 1]);
+  }
+
+  template <class Tile, bool kByColumns> INLINE explicit Fragments(Operand<Tile, kByColumns> source) {
+    UNROLL for (int part = 0; part < Format::kParts; ++part) {
+      UNROLL for (int depth = 0; depth < kDepth; depth += 16) {
+        ptx::load_matrices<kByColumns>(&words[part][depth / 4], source.matrix_address(part, warp_in_group() * 16, depth));
+      }
+    }
+  }
+
+  INLINE Accumulator<kDepth> widened() const {
+    Accumulator<kDepth> result;
+    UNROLL for (int i = 0; i < kWords; ++i) {
+      const float2 pair = Format::join(words, i);
+      result[2 * i] = pair.x;
+      result[2 * i + 1] = pair.y;
+    }
+    return result;
+  }
+
+  // Writes this warp's 16 rows into a tile, from (row, column) on.
+  template <class Tile> INLINE void store_warp_rows(Tile tile, int row, int column) const {
+    UNROLL for (int part = 0; part < Format::kParts; ++part) {
+#if HOPPER
+      UNROLL for (int depth = 0; depth < kDepth; depth += 16) {
+        ptx::store_matrices(rows_of(tile).matrix_address(part, row, column + depth), &words[part][depth / 4]);
+      }
+#else
+      UNROLL for (int i = 0; i < kWords; ++i) {
+        const u32 address = tile.at(part, row + lane_index() / 4 + row_offset(2 * i),
+                                    column + thread_column() + column_offset(2 * i));
+        ptx::store_shared<1>(address, &words[part][i]);
+      }
+#endif
+    }
+  }
+};
+
+// 64 vectors of a tile, as float32 rows.
+template <class Source> INLINE Accumulator<Source::kDepth> read_tile(Source source) {
+  return Fragments<typename Source::Format, Source::kDepth>(source).widened();
+}
+
+// Fills 64 rows of a tile from `row` on.
+template <class Tile> INLINE void write_tile(Tile tile, int row, const Accumulator<Tile::kColumns>& source) {
+  UNROLL for (int panel = 0; panel < Tile::kColumns / kPanel; ++panel) {
+    Fragments<typename Tile::Format, kPanel>(source.panel(panel))
+        .store_warp_rows(tile, row + warp_in_group() * 16, panel * kPanel);
+  }
+}
+
+// This thread's share of the dot products of matching rows, for its two rows.
+struct RowDots {
+  float halves[2] = {};
+
+  template <int kColumns> INLINE void add(const Accumulator<kColumns>& a, const Accumulator<kColumns>& b) {
+    UNROLL for (int i = 0; i < a.kCount; ++i) halves[row_half(i)] = fmaf(a[i], b[i], halves[row_half(i)]);
+  }
+  INLINE float weighted(float upper, float lower) const { return upper * halves[0] + lower * halves[1]; }
+  INLINE float total() const { return halves[0] + halves[1]; }
+};
