@@ -1,12 +1,14 @@
 """Device memory that a call takes from CuPy's pool."""
 
-import gc
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import cupy
 
 from warpmark_bench.arrays import Arrays
+
+_private_pools: list[tuple[weakref.ref[Any], Any]] = []
 
 
 def scratch_bytes(call: Callable[[], Arrays]) -> int:
@@ -17,10 +19,23 @@ def scratch_bytes(call: Callable[[], Arrays]) -> int:
     return max(0, int(use.peak - sum(allocations.values())))
 
 
+def private_pool(owner: object) -> Any:
+    """A pool whose memory is left alone while `owner` lives, and then until `release_cached_memory`.
+
+    Dropping it with its owner would not do: a block that outlived it could be freed in the middle of a later capture.
+    """
+    pool = cupy.cuda.MemoryPool()
+    _private_pools.append((weakref.ref(owner), pool))
+    return pool
+
+
 def release_cached_memory() -> None:
     """Hands free blocks back to the driver, for graphs and peers, which have pools of their own."""
-    gc.collect()  # a dead pool's blocks form cycles, and freeing them in the middle of a capture would break it
     cupy.get_default_memory_pool().free_all_blocks()
+    for owner, pool in _private_pools:
+        if owner() is None:
+            pool.free_all_blocks()
+    _private_pools[:] = [(owner, pool) for owner, pool in _private_pools if owner() is not None or pool.total_bytes()]
 
 
 class _PeakUse(cupy.cuda.MemoryHook):  # type: ignore[misc]

@@ -7,6 +7,7 @@ from typing import Any, Generic, TypeVar
 
 import cupy
 
+from warpmark_bench.memory import private_pool
 from warpmark_bench.workload import Call
 
 # Several times any L2. Reading it also takes over 100 µs, in which the host queues the work to be timed.
@@ -29,10 +30,9 @@ class Replay(Generic[Result]):
     """A warmed-up call, captured from CuPy's current stream. Calling it runs the graph, which rewrites `result`."""
 
     def __init__(self, call: Callable[[], Result]) -> None:
-        # The graph keeps using memory that the call has freed, so nothing else may be given that memory.
-        self._pool = cupy.cuda.MemoryPool()
         stream = cupy.cuda.get_current_stream()
-        with cupy.cuda.using_allocator(self._pool.malloc):
+        # The graph keeps using memory that the call has freed, so nothing else may be given that memory.
+        with cupy.cuda.using_allocator(private_pool(self).malloc):
             stream.begin_capture()
             try:
                 self.result = call()
