@@ -14,6 +14,7 @@ KERNELS = {
         "segment_carry",
         "block_scores",
         "block_mix",
+        "block_carry_term",
         "step",
         "finish",
     ],
