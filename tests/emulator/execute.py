@@ -23,6 +23,7 @@ INCLUDE = Path(__file__).parent / "include"
 BUILDS = Path(__file__).parents[2] / "build" / "emulator"
 FLAGS = ["-std=c++20", "-O2", "-w", "-shared", "-fPIC", "-fno-gnu-unique", "-fno-strict-aliasing", "-U_FORTIFY_SOURCE"]
 GUARD_BYTES = 4096
+MAP_TYPES = ("float32", "float16", "bfloat16")
 ENTRY = """
 extern "C" const char* launch(const void* params, unsigned size, unsigned blocks, unsigned shared_bytes) {
   return emulator::launch<Kernel>(params, size, blocks, shared_bytes);
@@ -50,7 +51,7 @@ def _encode_map(tiled, address):
     view = tiled.view
     assert address % VECTOR_BYTES == 0
     sizes = [size if step else 1 for size, step in zip(view.shape, view.steps, strict=True)]
-    return struct.pack("<11q", address, *sizes, *view.steps, tiled.box_rows, view.dtype == "float16").ljust(
+    return struct.pack("<11q", address, *sizes, *view.steps, tiled.box_rows, MAP_TYPES.index(view.dtype)).ljust(
         TENSOR_MAP_BYTES
     )
 

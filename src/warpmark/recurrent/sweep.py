@@ -41,7 +41,7 @@ class Slicing(NamedTuple):
     def fits(self, gpu: Gpu, dtype: str, width_tiles: int = 1) -> bool:
         """Whether one stage fits shared memory, as kernels/sweep.cuh counts it."""
         numbers = CHUNK * (2 * self.depth + width_tiles * self.width) + self.depth * self.width
-        staging = 0 if dtype == "float32" else 16384 if gpu.is_hopper else 8192
+        staging = 16384 if gpu.is_hopper else 0 if dtype == "float32" else 8192
         return 3072 + staging + 2 * PARTS[dtype] * numbers <= gpu.shared_bytes
 
 

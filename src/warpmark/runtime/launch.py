@@ -13,7 +13,7 @@ from warpmark.runtime.device import Device
 from warpmark.runtime.driver import checked
 from warpmark.runtime.params import TENSOR_MAP_BYTES, PackedParams, Tiled
 from warpmark.runtime.plan import Plan
-from warpmark.runtime.views import VECTOR_BYTES
+from warpmark.runtime.views import ITEM_BYTES, VECTOR_BYTES
 
 # The objects own the code, which captured graphs may use for as long as the process lives.
 _loaded: dict[tuple[Kernel, str, int], Any] = {}
@@ -38,12 +38,13 @@ def _load(kernels: list[Kernel], device: Device) -> list[Any]:
 def _map_geometry(tiled: Tiled) -> tuple[Any, ...]:
     view = tiled.view
     assert view is not None
+    item_bytes = ITEM_BYTES[view.dtype]
     sizes = [size if step else 1 for size, step in zip(view.shape, view.steps, strict=True)]
     return (
         getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{view.dtype.upper()}"),
         [driver.cuuint64_t(size) for size in reversed(sizes)],
-        [driver.cuuint64_t(2 * step or VECTOR_BYTES) for step in view.steps[2::-1]],
-        [driver.cuuint32_t(size) for size in (64, tiled.box_rows, 1, 1)],
+        [driver.cuuint64_t(item_bytes * step or VECTOR_BYTES) for step in view.steps[2::-1]],
+        [driver.cuuint32_t(size) for size in (128 // item_bytes, tiled.box_rows, 1, 1)],
         [driver.cuuint32_t(1)] * 4,
         driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
         driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from enum import IntEnum
 from typing import NamedTuple
 
-from warpmark.runtime.views import ITEM_BYTES, View, round_up
+from warpmark.runtime.views import View, round_up
 
 # A tuple is a struct. Its fields are structs, Views or None (a Matrix), Tiled, Int64, and int or bool (an int).
 Struct = tuple[object, ...]
@@ -25,7 +25,7 @@ class Int64(NamedTuple):
 
 
 class Tiled(NamedTuple):
-    """A TiledMatrix, which TMA moves in boxes of 64 columns where the layout allows."""
+    """A TiledMatrix, which TMA moves in boxes 128 bytes wide where the layout allows."""
 
     view: View | None
     box_rows: int
@@ -33,10 +33,10 @@ class Tiled(NamedTuple):
     @property
     def has_boxes(self) -> bool:
         view = self.view
-        if view is None or ITEM_BYTES[view.dtype] != 2 or not view.has_vectors:
+        if view is None or not view.has_vectors:
             return False
         repeats_rows = view.shape[2] > 1 and view.strides[2] == 0
-        return not repeats_rows and all(0 <= step < 1 << 39 for step in view.steps)
+        return not repeats_rows and all(0 <= step < 1 << 38 for step in view.steps)
 
 
 def loaded(view: View | None) -> Tiled:

@@ -29,30 +29,33 @@ template <class Tile, class Element> INLINE void store_converted(Tile tile, int 
   }
 }
 
-// The way for any strides, and for elements that must be split.
-template <class Tile, class Element> INLINE void load_through_registers(Tile tile, const Matrix<Element>& source, Position at) {
+// The way for any strides, and for elements that must be split. The first loads are under way before the wait.
+template <class Tile, class Element, class Wait>
+INLINE void load_through_registers(Tile tile, const Matrix<Element>& source, Position at, Wait wait_for_tile) {
   using Walk = SquareWalk<Element, Tile>;
-  // Native elements come this way only when unaligned, and their loader has few registers.
-  constexpr int kInFlight = kIsNative<Element, typename Tile::Format> ? 1 : Walk::kPasses;
-  KEEP_ROLLED for (u32 pass = 0; pass < Walk::kSquares * Walk::kPasses; pass += kInFlight) {
-    const int row = Walk::row(pass / Walk::kPasses) + pass % Walk::kPasses * Walk::kRowStep;
-    const int column = Walk::column(pass / Walk::kPasses);
-    Vector<Element> vectors[kInFlight];
+  KEEP_ROLLED for (int square = 0; square < Walk::kSquares; ++square) {
+    const int row = Walk::row(square), column = Walk::column(square);
+    Vector<Element> vectors[Walk::kPasses];
     source.from(at.moved(row, column)).read_vectors(vectors, Walk::kRowStep);
-    UNROLL for (int i = 0; i < kInFlight; ++i) store_converted(tile, row + i * Walk::kRowStep, column, vectors[i]);
+    if (square == 0) wait_for_tile();
+    // Rows a multiple of eight apart have the same swizzle.
+    UNROLL for (int i = 0; i < Walk::kPasses; ++i) store_converted(Tile{tile.base + i * Walk::kRowStep * 128}, row, column, vectors[i]);
   }
   ptx::fence_shared_stores();
 }
 
-// Starts a load that `barrier` will wait for. Each warp must arrive there afterwards.
-template <class Tile, class Element>
-INLINE void start_load(Tile tile, const TiledMatrix<Element>& source, Position at, u32 barrier) {
+// Starts a load into a tile of the ring's stage for this turn, once that is free. The caller publishes the turn.
+template <class Tile, class Element, class Ring>
+INLINE void start_load(Tile tile, const TiledMatrix<Element>& source, Position at, const Ring& ring, u32 turn) {
   using Walk = SquareWalk<Element, Tile>;
+  const u32 barrier = ring.filled(turn);
+  const auto wait_for_tile = [&]() INLINE_LAMBDA { ring.wait_until_empty(turn); };
   if constexpr (kIsNative<Element, typename Tile::Format>) {
 #if HOPPER
     if (source.matrix.access == Access::kBoxes) {
-      if (thread_in_group() != 0) return;
       const Position box = source.in_map(at);
+      wait_for_tile();
+      if (thread_in_group() != 0) return;
       ptx::expect_bytes(barrier, Tile::kBytes);
       UNROLL for (int square = 0; square < Walk::kSquares; ++square) {
         const int row = square / Walk::kPanels * kBoxRows, column = square % Walk::kPanels * kPanel;
@@ -62,12 +65,13 @@ INLINE void start_load(Tile tile, const TiledMatrix<Element>& source, Position a
     }
 #else
     if (source.matrix.access == Access::kVectors) {
+      wait_for_tile();
       KEEP_ROLLED for (int square = 0; square < Walk::kSquares; ++square) {
         const Region<Element> region = source.matrix.from(at.moved(Walk::row(square), Walk::column(square)));
         UNROLL for (int row = 0; row < kBoxRows; row += Walk::kRowStep) {
           const bool inside = region.holds(row, 0);
           ptx::copy_async(tile.at(0, Walk::row(square) + row, Walk::column(square)),
-                          inside ? region.vector_at(row, 0) : source.matrix.data, inside);
+                          inside ? region.at(row, 0) : source.matrix.data, inside);
         }
       }
       ptx::expect_copies(barrier);
@@ -75,7 +79,7 @@ INLINE void start_load(Tile tile, const TiledMatrix<Element>& source, Position a
     }
 #endif
   }
-  load_through_registers(tile, source.matrix, at);
+  load_through_registers(tile, source.matrix, at, wait_for_tile);
 }
 
 // Loads through registers have one square in flight, so they ask L2 for a tile some time before they need it.
@@ -91,7 +95,6 @@ template <class Tile, class Element> INLINE void prefetch(const TiledMatrix<Elem
 }
 
 template <class Ring, class Element> INLINE void fill(const Ring& ring, u32 turn, const TiledMatrix<Element>& source, Position at) {
-  ring.wait_until_empty(turn);
-  start_load(ring[turn], source, at, ring.filled(turn));
+  start_load(ring[turn], source, at, ring, turn);
   ring.publish(turn);
 }

@@ -28,6 +28,15 @@ template <class Element> struct alignas(16) Vector {
     }
   }
 
+  // Drops the first element and appends `bits`. Loops over elements can then stay rolled, which keeps the code
+  // for odd layouts small.
+  INLINE void shift_in(u32 bits) {
+    UNROLL for (int i = 0; i < 4; ++i) {
+      const u32 next = i < 3 ? words[i + 1] : bits;
+      words[i] = kWidth == 4 ? next : words[i] >> 16 | next << 16;
+    }
+  }
+
   static INLINE Vector rounded(const float* values) {
     Vector vector;
     UNROLL for (int i = 0; i < 4; ++i) {
@@ -50,22 +59,23 @@ template <class Element> struct Region {
 
   INLINE bool holds(int row, int column) const { return row < rows && column < columns; }
   INLINE Element* at(int row, int column) const { return corner + row * row_stride + column * column_stride; }
-  INLINE Element* vector_at(int row, int column) const { return corner + row * row_stride + column; }
   INLINE float read(int row, int column) const { return holds(row, column) ? widen(*at(row, column)) : 0.f; }
 
   // Reads a vector from each of kCount rows, with all loads in flight together.
   template <int kCount> INLINE void read_vectors(Vector<Element> (&vectors)[kCount], int row_step) const {
     UNROLL for (int i = 0; i < kCount; ++i) vectors[i] = {};
+    const i64 step = row_step * row_stride;
     if (has_vectors) {
-      UNROLL for (int i = 0; i < kCount; ++i) {
-        if (holds(i * row_step, 0)) vectors[i] = *reinterpret_cast<const Vector<Element>*>(vector_at(i * row_step, 0));
+      const Element* source = corner;
+      UNROLL for (int i = 0; i < kCount; ++i, source += step) {
+        if (holds(i * row_step, 0)) vectors[i] = *reinterpret_cast<const Vector<Element>*>(source);
       }
       return;
     }
-    UNROLL for (int i = 0; i < kCount; ++i) {
-      UNROLL for (int j = 0; j < kWidth; ++j) {
-        const u32 bits = holds(i * row_step, j) ? *reinterpret_cast<const Bits*>(at(i * row_step, j)) : 0;
-        vectors[i].words[j * 4 / kWidth] |= bits << j * 8 * sizeof(Element) % 32;
+    KEEP_ROLLED for (int column = 0; column < kWidth; ++column) {
+      const Element* source = at(0, column);
+      UNROLL for (int i = 0; i < kCount; ++i, source += step) {
+        vectors[i].shift_in(holds(i * row_step, column) ? *reinterpret_cast<const Bits*>(source) : 0);
       }
     }
   }
@@ -76,14 +86,14 @@ template <class Element> struct Region {
     return vectors[0];
   }
 
-  INLINE void write_vector(const Vector<Element>& vector, int row = 0) const {
+  INLINE void write_vector(Vector<Element> vector, int row = 0) const {
+    if (!holds(row, 0)) return;
     if (has_vectors) {
-      if (holds(row, 0)) *reinterpret_cast<Vector<Element>*>(vector_at(row, 0)) = vector;
+      *reinterpret_cast<Vector<Element>*>(at(row, 0)) = vector;
       return;
     }
-    UNROLL for (int j = 0; j < kWidth; ++j) {
-      const Bits bits = vector.words[j * 4 / kWidth] >> j * 8 * sizeof(Element) % 32;
-      if (holds(row, j)) *reinterpret_cast<Bits*>(at(row, j)) = bits;
+    KEEP_ROLLED for (int column = 0; column < lesser(kWidth, columns); ++column, vector.shift_in(0)) {
+      *reinterpret_cast<Bits*>(at(row, column)) = vector.words[0];
     }
   }
 };

@@ -23,6 +23,10 @@ template <int kColumns> INLINE void pin(Accumulator<kColumns>& sums) {
   UNROLL for (int i = 0; i < sums.kCount; ++i) ptx::pin(sums[i]);
 }
 
+template <class Sums, int kCount> INLINE void pin(Sums (&list)[kCount]) {
+  UNROLL for (Sums& sums : list) pin(sums);
+}
+
 template <int kColumns, class A> INLINE void begin_product(Accumulator<kColumns>& sums, A& a, bool accumulates) {
   if (accumulates) pin(sums);
   if constexpr (A::kInRegisters) {

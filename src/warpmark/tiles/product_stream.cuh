@@ -38,9 +38,8 @@ template <class Format, int kColumns, int kBytesAvailable> struct ProductStream 
       const auto right_slab = right_tile<Right>();
       prefetch<typename Left::template Slab<Format, kProductRows>>(left.source, left.slab(slab + 1));
       prefetch<typename Right::template Slab<Format, kColumns>>(right.source, right.slab(slab + 1));
-      ring.wait_until_empty(turn);
-      start_load(left_slab, left.source, left.slab(slab), ring.filled(turn));
-      start_load(right_slab, right.source, right.slab(slab), ring.filled(turn));
+      start_load(left_slab, left.source, left.slab(slab), ring, turn);
+      start_load(right_slab, right.source, right.slab(slab), ring, turn);
       ring.publish(turn);
     }
   }
@@ -75,8 +74,7 @@ template <class Format, int kColumns, int kBytesAvailable> struct ProductStream 
   // Brings in a tile of the result's size, for `dot`.
   template <class Element> INLINE void load_partner(const TiledMatrix<Element>& source, Position at) {
     KEEP_ROLLED for (int column = 0; column < kColumns; column += kPanel, ++turn) {
-      ring.wait_until_empty(turn);
-      start_load(LeftSlab{ring[turn].base}, source, at.moved(0, column), ring.filled(turn));
+      start_load(LeftSlab{ring[turn].base}, source, at.moved(0, column), ring, turn);
       ring.publish(turn);
     }
   }

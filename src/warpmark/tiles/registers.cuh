@@ -31,24 +31,23 @@ template <int kColumns_> struct Accumulator {
   }
 
   INLINE void read(const Matrix<float>& source, Position at) {
-    const Region<float> region = source.from(at.moved(thread_row(), thread_column()));
-    UNROLL for (int i = 0; i < kCount; ++i) values[i] = region.read(row_offset(i), column_offset(i));
+    clear();
+    if (source.exists()) visit(source, at, [&](int i, const float* element) INLINE_LAMBDA { values[i] = *element; });
   }
 
-  INLINE void write(const Matrix<float>& target, Position at, bool adds = false) const {
-    const Region<float> region = target.from(at.moved(thread_row(), thread_column()));
-    if (region.has_vectors && !adds) {
-      UNROLL for (int i = 0; i < kCount; i += 2) {
-        float2* pair = reinterpret_cast<float2*>(region.vector_at(row_offset(i), column_offset(i)));
-        if (region.holds(row_offset(i), column_offset(i))) *pair = {values[i], values[i + 1]};
+  INLINE void write(const Matrix<float>& target, Position at) const {
+    if (target.exists()) visit(target, at, [&](int i, float* element) INLINE_LAMBDA { *element = values[i]; });
+  }
+
+  // Calls action(i, element) for each of this thread's values that lies inside the matrix.
+  template <class Action> static INLINE void visit(const Matrix<float>& matrix, Position at, Action action) {
+    const Region<float> region = matrix.from(at.moved(thread_row(), thread_column()));
+    UNROLL for (int first = 0; first < 4; ++first) {
+      const int columns = row_offset(first) < region.rows ? region.columns : 0;
+      float* element = region.at(row_offset(first), column_offset(first));
+      UNROLL for (int i = first; i < kCount; i += 4, element += 8 * region.column_stride) {
+        if (column_offset(i) < columns) action(i, element);
       }
-      return;
-    }
-    UNROLL for (int i = 0; i < kCount; ++i) {
-      if (!region.holds(row_offset(i), column_offset(i))) continue;
-      float* element = region.at(row_offset(i), column_offset(i));
-      if (adds) ptx::add_to_global(element, values[i]);
-      else *element = values[i];
     }
   }
 };

@@ -3,10 +3,11 @@
 
 #include "tiles/registers.cuh"
 
-// 16-bit results pass through shared memory, where they gather into whole rows. A tensor map for stores has
-// boxes of one warp's 16 rows and one panel.
+// Results pass through shared memory, where they gather into whole rows. A tensor map for stores has boxes of
+// one warp's 16 rows and 128 bytes.
 template <class Element, int kWarpgroups> struct TileWriter {
-  using Slot = SharedTile<Format<Element>, 16, kPanel>;
+  static constexpr int kSlotColumns = 128 / sizeof(Element);
+  using Slot = SharedTile<Format<Element>, 16, kPanel>;  // addressed in 16-bit columns, whatever the element
   static constexpr int kSlots = HOPPER ? 2 : 1;
   static constexpr int kBytes = kWarpgroups * kWarpgroupWarps * kSlots * Slot::kBytes;
 
@@ -20,13 +21,13 @@ template <class Element, int kWarpgroups> struct TileWriter {
   INLINE void write(const TiledMatrix<Element>& target, Position at, const Accumulator<kColumns>& source, bool adds = false) {
     // Waiting for all but the latest store frees the older slot only while every write commits one.
     if (target.matrix.access != Access::kBoxes) finish();
-    UNROLL for (int panel = 0; panel < kColumns / kPanel; ++panel) {
+    UNROLL for (int column = 0; column < kColumns; column += kSlotColumns) {
       const Slot slot{slots + turn++ % kSlots * Slot::kBytes};
       wait_for_stores<kSlots - 1>();
-      Fragments<Format<Element>, kPanel>(source.panel(panel)).store_warp_rows(slot, 0, 0);
+      stage(slot, source, column);
       ptx::fence_shared_stores();
       __syncwarp();
-      drain(slot, target, at.moved(warp_in_group() * 16, panel * kPanel), adds);
+      drain(slot, target, at.moved(warp_in_group() * 16, column), adds);
     }
   }
 
@@ -41,6 +42,17 @@ template <class Element, int kWarpgroups> struct TileWriter {
     __syncwarp();
   }
 
+  template <int kColumns> static INLINE void stage(Slot slot, const Accumulator<kColumns>& source, int first_column) {
+    if constexpr (kSame<Element, float>) {
+      UNROLL for (int i = 0; i < kSlotColumns / 2; i += 2) {
+        const u32 pair[] = {__float_as_uint(source[first_column / 2 + i]), __float_as_uint(source[first_column / 2 + i + 1])};
+        ptx::store_shared<2>(slot.at(0, lane_index() / 4 + row_offset(i), 2 * (thread_column() + column_offset(i))), pair);
+      }
+    } else {
+      Fragments<Format<Element>, kPanel>(source.panel(first_column / kPanel)).store_warp_rows(slot, 0, 0);
+    }
+  }
+
   static INLINE void drain(Slot slot, const TiledMatrix<Element>& target, Position at, bool adds) {
 #if HOPPER
     if (target.matrix.access == Access::kBoxes) {
@@ -48,15 +60,11 @@ template <class Element, int kWarpgroups> struct TileWriter {
       return;
     }
 #endif
-    drain_by_vectors(slot, target.matrix, at, adds);
-  }
-
-  static INLINE void drain_by_vectors(Slot slot, const Matrix<Element>& target, Position at, bool adds) {
-    const int column = lane_index() % 8 * 8;
+    const int piece = lane_index() % 8;
     KEEP_ROLLED for (int row = lane_index() / 8; row < Slot::kRows; row += 4) {
-      const Region<Element> region = target.from(at.moved(row, column));
+      const Region<Element> region = target.matrix.from(at.moved(row, piece * Vector<Element>::kWidth));
       Vector<Element> vector;
-      ptx::load_shared(vector.words, slot.at(0, row, column));
+      ptx::load_shared(vector.words, slot.at(0, row, piece * 8));
       if (adds) {
         float sums[Vector<Element>::kWidth] = {};
         vector.add_to(sums);
@@ -68,7 +76,8 @@ template <class Element, int kWarpgroups> struct TileWriter {
   }
 };
 
-// Four lanes' float32 pairs already fill a 32-byte sector.
+#if !HOPPER
+// Split operands leave these GPUs no shared memory to spare, and four lanes' pairs already fill a sector.
 template <int kWarpgroups> struct TileWriter<float, kWarpgroups> {
   static constexpr int kBytes = 0;
 
@@ -76,7 +85,8 @@ template <int kWarpgroups> struct TileWriter<float, kWarpgroups> {
 
   template <int kColumns>
   INLINE void write(const TiledMatrix<float>& target, Position at, const Accumulator<kColumns>& source, bool adds = false) {
-    source.write(target.matrix, at, adds);
+    source.visit(target.matrix, at, [&](int i, float* element) INLINE_LAMBDA { *element = adds ? *element + source[i] : source[i]; });
   }
   INLINE void finish() const {}
 };
+#endif

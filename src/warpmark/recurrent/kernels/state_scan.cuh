@@ -83,7 +83,7 @@ template <class Config> struct StateScan {
           values.release(turn);
         }
       }
-      if (p.leaving.exists()) state.write(p.leaving, position);
+      state.write(p.leaving, position);
       writer.finish();
     }
   }

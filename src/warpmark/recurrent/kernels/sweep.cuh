@@ -148,13 +148,11 @@ template <class Pass> struct Sweep {
       UNROLL for (int band = 0; band < kBands; ++band) {
         start_state_update<kReverse>(state[band], keys[turn], values[turn], band * kTileRows, powers, length);
       }
-      UNROLL for (int band = 0; band < kBands; ++band) finish_products(state[band]);
+      finish_products(state);
       keys.release(turn);
       values.release(turn);
     }
-    if (job.leaving.exists()) {
-      UNROLL for (int band = 0; band < kBands; ++band) state[band].write(job.leaving, band_position(band));
-    }
+    UNROLL for (int band = 0; band < kBands; ++band) state[band].write(job.leaving, band_position(band));
     if constexpr (kCarryTerm) {
       RowDots dots;
       if (arrays.final_adjoint.exists()) {

@@ -24,10 +24,6 @@ INLINE float widen_float16(u16 bits) {
 
 INLINE void prefetch_to_l2(const void* pointer) { asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer)); }
 
-INLINE void add_to_global(float* target, float value) {
-  asm volatile("red.global.add.f32 [%0], %1;" ::"l"(target), "f"(value) : "memory");
-}
-
 template <int kWords> INLINE void store_shared(u32 address, const u32* words) {
   if constexpr (kWords == 1) {
     asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(words[0]) : "memory");

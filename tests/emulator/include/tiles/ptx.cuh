@@ -40,8 +40,9 @@ inline Barrier& barrier_at(u32 address) { return *reinterpret_cast<Barrier*>(sha
 
 // What the tests pack in place of a tensor map.
 struct TensorMap {
-  u16* data;
-  i64 sizes[4], strides[4], box_rows, is_float16;
+  void* data;
+  i64 sizes[4], strides[4], box_rows;
+  enum : i64 { kFloat32, kFloat16, kBfloat16 } type;
 };
 
 struct Box {
@@ -50,24 +51,30 @@ struct Box {
   int column, row, head, batch;
   bool adds;
 
-  template <class Visit> void visit(Visit visit) const {
+  template <class Element, class Visit> void visit(Visit visit) const {
     if (shared % 1024) fail("a box must be aligned to its swizzle");
     if (batch >= map->sizes[0] || head >= map->sizes[1]) fail("a box lies outside the batches or heads");
+    Element* const matrix = static_cast<Element*>(map->data) + batch * map->strides[0] + head * map->strides[1];
     for (int r = 0; r < map->box_rows; ++r) {
-      for (int c = 0; c < 64; ++c) {
+      for (int c = 0; c < 128 / sizeof(Element); ++c) {
         const bool inside = row + r < map->sizes[2] && column + c < map->sizes[3];
-        u16* global = map->data + batch * map->strides[0] + head * map->strides[1] + (row + r) * map->strides[2] + column + c;
-        visit(shared_number(swizzled(shared + r * 128 + c * 2)), inside ? global : nullptr);
+        visit(*reinterpret_cast<Element*>(shared_at(swizzled(shared + r * 128 + c * sizeof(Element)), sizeof(Element))),
+              inside ? matrix + (row + r) * map->strides[2] + column + c : nullptr);
       }
     }
   }
 
-  template <class Number> void store() const {
-    visit([&](u16 number, u16* global) {
-      if (global) *global = adds ? narrow<Number>(widen<Number>(number) + widen<Number>(*global)) : number;
+  template <class Element, class Add> void store(Add add) const {
+    visit<Element>([&](Element value, Element* global) {
+      if (global) *global = adds ? add(value, *global) : value;
     });
   }
-  void run() const { map->is_float16 ? store<float16>() : store<bfloat16>(); }
+  template <class Number> static u16 add(u16 a, u16 b) { return narrow<Number>(widen<Number>(a) + widen<Number>(b)); }
+
+  void run() const {
+    if (map->type == map->kFloat32) store<float>([](float a, float b) { return a + b; });
+    else store<u16>(map->type == map->kFloat16 ? add<float16> : add<bfloat16>);
+  }
 };
 
 struct Product {
@@ -133,7 +140,6 @@ inline u32 shared_address(const void* pointer) { return static_cast<const unsign
 template <class Number> u32 pack(float low, float high) { return narrow<Number>(low) | u32(narrow<Number>(high)) << 16; }
 inline float widen_float16(u16 bits) { return emulator::widen<float16>(bits); }
 inline void prefetch_to_l2(const void*) {}
-inline void add_to_global(float* target, float value) { *target += value; }
 inline void follow_previous_kernel() {}
 template <int> void set_register_count() {}
 inline void fence_shared_stores() {}
@@ -173,7 +179,7 @@ inline void copy_async(u32 target, const void* source, bool reads) {
 }
 
 inline void load_box(u32 target, const void* map, int column, int row, int head, int batch, u32) {
-  Box{target, static_cast<const TensorMap*>(map), column, row, head, batch}.visit(
+  Box{target, static_cast<const TensorMap*>(map), column, row, head, batch}.visit<u16>(
       [](u16& number, const u16* global) { number = global ? *global : 0; });
 }
 
