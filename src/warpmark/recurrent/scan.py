@@ -78,11 +78,10 @@ def _launch_scan(
             Element=problem.dtype,
             Stored=problem.stored_dtype,
             kDepth=depth,
-            kReverse=recurrence.reverse,
         ),
         problem.batch * problem.heads * timeline.segments * depth_slices * width_slices,
         *(loaded(recurrence.keys), loaded(recurrence.values), stored(snapshots), timeline, *ends),
-        *(depth_slices, width_slices, block_length),
+        *(depth_slices, width_slices, block_length, recurrence.reverse),
     )
 
 

@@ -1,5 +1,7 @@
 """The schedule for narrow states: fused sweeps that keep the state in registers."""
 
+from enum import IntEnum
+from itertools import accumulate
 from typing import NamedTuple
 
 from warpmark.recurrent.finish import ArraySum, decay_shares, partial_target
@@ -7,7 +9,7 @@ from warpmark.recurrent.problem import Gradients, Problem, by_value_rows
 from warpmark.recurrent.scan import Recurrence, Timeline, cut_time, scan, segment_ends
 from warpmark.recurrent.variants import CHUNK, PARTS, tensor_kernel
 from warpmark.runtime.device import Gpu
-from warpmark.runtime.params import loaded, stored
+from warpmark.runtime.params import Tiled, loaded, stored
 from warpmark.runtime.plan import SAVED, SCRATCH, Plan
 from warpmark.runtime.views import View, divide_up, round_up
 
@@ -45,22 +47,49 @@ class Slicing(NamedTuple):
         return 3072 + staging + 2 * PARTS[dtype] * numbers <= gpu.shared_bytes
 
 
+class DecayTerms(IntEnum):
+    NONE = 0
+    WITH_CARRY = 1
+    WITH_SCORES = 2
+
+
 class Job(NamedTuple):
     """SweepJob in kernels/sweep.cuh."""
 
+    inputs: tuple[Tiled, ...] = (loaded(None),) * 4
+    output: Tiled = stored(None)
     entering: View | None = None
     leaving: View | None = None
+    final_adjoint: View | None = None
     decay_shares: View | None = None
     depth_slices: int = 0
     width_slices: int = 0
+    reverse: bool = False
     adds_to_output: bool = False
+    include_current: bool = False
+    decay_terms: DecayTerms = DecayTerms.NONE
+
+    @classmethod
+    def of(
+        cls,
+        problem: Problem,
+        slicing: Slicing,
+        arrays: tuple[View, View, View],
+        output: View | None,
+        partner: View | None = None,
+    ) -> "Job":
+        """`arrays` are the pass's queries, keys and values."""
+        return cls(
+            tuple(map(loaded, (*arrays, partner))),
+            stored(output),
+            depth_slices=slicing.depth_slices,
+            width_slices=slicing.width_slices,
+            include_current=problem.include_current,
+        )
 
     @property
     def blocks(self) -> int:
         return self.depth_slices * self.width_slices
-
-    def idle(self) -> "Job":
-        return self._replace(depth_slices=0)
 
 
 def _timeline(gpu: Gpu, problem: Problem) -> Timeline:
@@ -111,7 +140,8 @@ def _state_ends(plan: Plan, problem: Problem, final_state: View | None, saves: b
 
 def forward(plan: Plan, problem: Problem, context: View, final_state: View | None, saves: bool) -> None:
     slicing = _forward_slicing(plan.gpu, problem)
-    job = Job(*_state_ends(plan, problem, final_state, saves), None, *slicing[2:])
+    entering, leaving = _state_ends(plan, problem, final_state, saves)
+    job = Job.of(problem, slicing, problem[:3], context)._replace(entering=entering, leaving=leaving)
     plan.launch(
         tensor_kernel(
             plan.gpu,
@@ -122,8 +152,8 @@ def forward(plan: Plan, problem: Problem, context: View, final_state: View | Non
             kHasKey=problem.has_key,
         ),
         _units(plan.gpu, problem) * job.blocks,
-        *(loaded(problem.query), loaded(problem.key), loaded(problem.value), stored(context)),
-        *(_timeline(plan.gpu, problem), job, problem.include_current),
+        job,
+        _timeline(plan.gpu, problem),
     )
 
 
@@ -141,33 +171,48 @@ def _latent_targets(
     return parts.sliced(1, 0, heads), parts.sliced(1, heads, 2 * heads)
 
 
-def backward(plan: Plan, problem: Problem, grads: Gradients, is_saved: bool) -> list[ArraySum]:
-    gpu, sums = plan.gpu, list[ArraySum]()
-    timeline = _timeline(gpu, problem)
-    latent_pass, value_pass = _backward_slicings(gpu, problem)
+def _backward_jobs(plan: Plan, problem: Problem, grads: Gradients, is_saved: bool, sums: list[ArraySum]) -> list[Job]:
+    """Plans what must come before the query's, the key's and the value's pass. A pass that is not needed is empty."""
+    (query, key, value), timeline = problem[:3], _timeline(plan.gpu, problem)
+    latent_pass, value_pass = _backward_slicings(plan.gpu, problem)
     query_target, key_target = _latent_targets(plan, problem, grads, latent_pass.depth_slices, sums)
     value_target = grads.value and partial_target(plan, sums, grads.value, problem.heads * value_pass.depth_slices)
-    key_follows = query_target is not None and key_target == query_target
 
-    def latent_job(entering: View | None, adds: bool) -> Job:
-        count = problem.batch * timeline.segments * latent_pass.blocks * _SHARES_PER_BLOCK
-        shares = grads.decay and decay_shares(plan, count, problem.heads)
-        return Job(by_value_rows(entering), None, shares, *latent_pass[2:], adds)
+    def with_terms(job: Job, terms: DecayTerms) -> Job:
+        if not grads.decay:
+            return job
+        count = problem.batch * timeline.segments * job.blocks * _SHARES_PER_BLOCK
+        return job._replace(decay_shares=decay_shares(plan, count, problem.heads), decay_terms=terms)
+
+    adjoint = Recurrence(query, grads.context, grads.final_state, grads.state, reverse=True)
+    adjoints = leaving = None
+    if key_target or value_target or grads.decay:
+        adjoints, leaving = segment_ends(plan, problem, adjoint, timeline)
+    elif grads.state:
+        scan(plan, problem, adjoint)
 
     query_job = key_job = value_job = Job()
     if query_target or grads.decay:
         with plan.already_run(is_saved):
-            query_job = latent_job(_state_ends(plan, problem, None, is_saved)[0], False)
-    adjoint = Recurrence(problem.query, grads.context, grads.final_state, grads.state, reverse=True)
-    if key_target or grads.decay or value_target:
-        entering, leaving = segment_ends(plan, problem, adjoint, timeline)
-        if key_target or grads.decay:
-            key_job = latent_job(entering, key_follows)
-        if value_target or leaving:
-            value_job = Job(entering, leaving, None, *value_pass[2:])
-    elif grads.state:
-        scan(plan, problem, adjoint)
+            states, _ = _state_ends(plan, problem, None, is_saved)
+        query_job = Job.of(problem, latent_pass, (grads.context, value, key), query_target, query)
+        query_job = query_job._replace(entering=by_value_rows(states), final_adjoint=by_value_rows(adjoints))
+        query_job = with_terms(query_job, DecayTerms.WITH_CARRY)
+    if key_target or grads.decay:
+        adds = key_target is not None and key_target == query_target
+        key_job = Job.of(problem, latent_pass, (value, grads.context, query), key_target, key)
+        key_job = key_job._replace(entering=by_value_rows(adjoints), reverse=True, adds_to_output=adds)
+        key_job = with_terms(key_job, DecayTerms.WITH_SCORES)
+    if value_target or leaving:
+        value_job = Job.of(problem, value_pass, (key, query, grads.context), value_target)
+        value_job = value_job._replace(entering=adjoints, leaving=leaving, reverse=True)
+    return [query_job, key_job, value_job]
 
+
+def backward(plan: Plan, problem: Problem, grads: Gradients, is_saved: bool) -> list[ArraySum]:
+    gpu, sums = plan.gpu, list[ArraySum]()
+    jobs = _backward_jobs(plan, problem, grads, is_saved, sums)
+    latent_pass, value_pass = _backward_slicings(gpu, problem)
     kernel = tensor_kernel(
         gpu,
         "sweep_backward",
@@ -179,15 +224,12 @@ def backward(plan: Plan, problem: Problem, grads: Gradients, is_saved: bool) -> 
         kHasKey=problem.has_key,
         kGradDecay=grads.decay is not None,
     )
-    rounds = [(query_job, key_job, value_job)]
-    if key_follows:
-        rounds = [(query_job, key_job.idle(), Job()), (Job(), key_job, value_job)]
-    for jobs in rounds:
-        plan.launch(
-            kernel,
-            _units(gpu, problem) * sum(job.blocks for job in jobs),
-            *map(loaded, (problem.query, problem.key, problem.value, grads.context)),
-            *map(stored, (query_target, key_target, value_target)),
-            *(timeline, *jobs, problem.include_current),
-        )
+    rounds = [[0], [1, 2]] if jobs[1].adds_to_output else [[0, 1, 2]]
+    if PARTS[problem.dtype] > 1 and latent_pass[:2] != value_pass[:2]:
+        # Memory is not their limit, and side by side two such kernels evict each other's instructions.
+        rounds = [*([index for index in members if index < 2] for members in rounds), [2]]
+    for members in rounds:
+        running = [job if index in members else Job() for index, job in enumerate(jobs)]
+        starts = list(accumulate(job.blocks for job in running))
+        plan.launch(kernel, _units(gpu, problem) * starts[-1], tuple(running), _timeline(gpu, problem), *starts)
     return sums

@@ -37,6 +37,7 @@ class Kernel(NamedTuple):
     shared_bytes: int
     config: tuple[tuple[str, str | int], ...]
     uses_tensor_cores: bool = False
+    all_aligned: bool = False  # every tiled matrix suits TMA, so the code for other layouts is left out
 
     def source(self, gpu: Gpu) -> str:
         members = "".join(
@@ -47,6 +48,7 @@ class Kernel(NamedTuple):
         )
         return (
             f"#define HOPPER {int(gpu.is_hopper)}\n"
+            f"#define ALL_ALIGNED {int(self.all_aligned)}\n"
             f'#include "{self.family}/kernels/{self.name}.cuh"\n'
             f"struct Config {{\n{members}}};\n"
             f"using Kernel = {self.name.title().replace('_', '')}<Config>;\n"

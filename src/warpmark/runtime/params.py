@@ -47,6 +47,12 @@ def stored(view: View | None) -> Tiled:
     return Tiled(view, 16)
 
 
+def all_have_boxes(field: object) -> bool:
+    if isinstance(field, Tiled):
+        return field.view is None or field.has_boxes
+    return not isinstance(field, tuple) or isinstance(field, View) or all(map(all_have_boxes, field))
+
+
 def _alignment(field: object) -> int:
     if isinstance(field, Tiled):
         return 64

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from warpmark.runtime.compiler import Kernel
 from warpmark.runtime.device import Gpu
-from warpmark.runtime.params import Struct
+from warpmark.runtime.params import Struct, all_have_boxes
 from warpmark.runtime.views import View, round_up
 
 SCRATCH = "scratch"
@@ -37,7 +37,7 @@ class Plan:
         if blocks >= 1 << 31:
             raise ValueError(f"the problem needs {blocks:,} thread blocks, and a launch has fewer than 2**31")
         if blocks:
-            self.launches.append(Launch(kernel, blocks, params))
+            self.launches.append(Launch(kernel._replace(all_aligned=all_have_boxes(params)), blocks, params))
 
     def reserve(self, buffer: str, nbytes: int) -> int:
         """Returns the offset of the next `nbytes` of a buffer."""

@@ -6,6 +6,8 @@
 #define INLINE_LAMBDA __attribute__((always_inline))
 #define UNROLL _Pragma("unroll")
 #define KEEP_ROLLED _Pragma("unroll 1")
+#define PRAGMA(text) _Pragma(#text)
+#define UNROLL_BY(count) PRAGMA(unroll count)
 
 using u16 = unsigned short;
 using u32 = unsigned int;
@@ -33,7 +35,8 @@ INLINE int warp_in_group() { return threadIdx.x / 32 % kWarpgroupWarps; }
 INLINE int thread_in_group() { return threadIdx.x % kWarpgroupThreads; }
 
 // The shuffle tells the compiler that the value is the same across a warp.
-INLINE int warpgroup_index() { return __shfl_sync(~0u, threadIdx.x / kWarpgroupThreads, 0); }
+INLINE u32 uniform_warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
+INLINE int warpgroup_index() { return uniform_warp_index() / kWarpgroupWarps; }
 
 INLINE float sum_over_warp(float value) {
   UNROLL for (int distance = 16; distance > 0; distance /= 2) value += __shfl_xor_sync(~0u, value, distance);

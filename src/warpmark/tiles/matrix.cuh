@@ -113,10 +113,19 @@ template <class Element> struct Matrix {
   }
 };
 
-// A matrix that moves to or from shared memory. Its tensor map is valid with Access::kBoxes.
+// A matrix that moves to or from shared memory. Its tensor map is valid with Access::kBoxes. ALL_ALIGNED is 1
+// in kernels that get only such matrices: code that never runs still crowds the instruction cache.
 template <class Element> struct alignas(64) TiledMatrix {
   u64 map[16];
   Matrix<Element> matrix;
+
+  INLINE Access access() const { return !ALL_ALIGNED ? matrix.access : HOPPER ? Access::kBoxes : Access::kVectors; }
+
+  INLINE Region<Element> from(Position at) const {
+    Region<Element> region = matrix.from(at);
+    if (ALL_ALIGNED) region.has_vectors = true, region.column_stride = 1;
+    return region;
+  }
 
   // The map has one entry along a broadcast dimension.
   INLINE Position in_map(Position at) const {

@@ -51,9 +51,7 @@ template <int kPending = 0, class... Sums> INLINE void finish_products(Sums&... 
 
 #else
 
-template <int kColumns, class A> INLINE void begin_product(Accumulator<kColumns>& sums, A&, bool accumulates) {
-  if (!accumulates) sums.clear();
-}
+template <int kColumns, class A> INLINE void begin_product(Accumulator<kColumns>&, A&, bool) {}
 
 template <int kColumns, class A, class B>
 INLINE void multiply_slice(Accumulator<kColumns>& sums, const A& a, int a_part, B b, int b_part, int depth, bool) {
@@ -80,13 +78,16 @@ template <int kPending = 0, class... Sums> INLINE void finish_products(Sums&...)
 template <int kColumns, class A, class B>
 INLINE void start_product(Accumulator<kColumns>& sums, A a, B b, bool accumulates = false) {
   static_assert(A::kDepth == B::kDepth && kSame<typename A::Format, typename B::Format>);
-  begin_product(sums, a, accumulates);
-  UNROLL for (int order = B::Format::kParts - 1; order >= 0; --order) {
-    UNROLL for (int a_part = 0; a_part <= order; ++a_part) {
-      UNROLL for (int depth = 0; depth < B::kDepth; depth += 16) {
-        multiply_slice(sums, a, a_part, b, order - a_part, depth, accumulates);
-        accumulates = true;
-      }
+  // Pair n takes its parts from digit n of these. Registers need constant indices, but where both operands are
+  // in shared memory a rolled loop spares the instruction cache.
+  constexpr u32 kPartsOfA = 0x210100, kPartsOfB = 0x012010;
+  constexpr int kPairs = B::Format::kParts * (B::Format::kParts + 1) / 2, kUnrolled = A::kInRegisters ? kPairs : 1;
+  if (!accumulates && (kUnrolled < kPairs || !HOPPER)) sums.clear(), accumulates = true;
+  UNROLL_BY(kUnrolled) for (int pair = kPairs - 1; pair >= 0; --pair) {
+    if (kUnrolled == 1 || pair == kPairs - 1) begin_product(sums, a, accumulates);
+    UNROLL for (int depth = 0; depth < B::kDepth; depth += 16) {
+      multiply_slice(sums, a, kPartsOfA >> 4 * pair & 3, b, kPartsOfB >> 4 * pair & 3, depth, accumulates);
+      accumulates = true;
     }
   }
   end_product();

@@ -19,7 +19,8 @@ template <class Element, bool kTransposed> struct Factor {
   INLINE Position slab(int index) const { return kTransposed ? at.moved(index * kPanel, 0) : at.moved(0, index * kPanel); }
 };
 
-template <class Format, int kColumns, int kBytesAvailable> struct ProductStream {
+template <class Format_, int kColumns, int kBytesAvailable> struct ProductStream {
+  using Format = Format_;
   using LeftSlab = SharedTile<Format, kProductRows, kPanel>;
   using Stage = SharedTile<Format, kProductRows + kColumns, kPanel>;
   static constexpr int kStages = lesser(8, kBytesAvailable / Stage::kBytes);
@@ -30,7 +31,7 @@ template <class Format, int kColumns, int kBytesAvailable> struct ProductStream 
   Ring<Stage, kStages> ring;
   u32 turn = 0;
 
-  INLINE explicit ProductStream(SharedArena& arena) : ring(arena, 2) {}
+  INLINE explicit ProductStream(SharedArena& arena) : ring(arena, kLoaderWarps<Format>, 2) {}
 
   template <class Left, class Right> INLINE void load(Left left, Right right, int slabs) {
     KEEP_ROLLED for (int slab = 0; slab < slabs; ++slab, ++turn) {
@@ -38,9 +39,9 @@ template <class Format, int kColumns, int kBytesAvailable> struct ProductStream 
       const auto right_slab = right_tile<Right>();
       prefetch<typename Left::template Slab<Format, kProductRows>>(left.source, left.slab(slab + 1));
       prefetch<typename Right::template Slab<Format, kColumns>>(right.source, right.slab(slab + 1));
-      start_load(left_slab, left.source, left.slab(slab), ring, turn);
-      start_load(right_slab, right.source, right.slab(slab), ring, turn);
-      ring.publish(turn);
+      start_load(left_slab, left.source, left.slab(slab), ring.vacancy(turn));
+      start_load(right_slab, right.source, right.slab(slab), ring.vacancy(turn));
+      ring.vacancy(turn).publish();
     }
   }
 
@@ -74,8 +75,8 @@ template <class Format, int kColumns, int kBytesAvailable> struct ProductStream 
   // Brings in a tile of the result's size, for `dot`.
   template <class Element> INLINE void load_partner(const TiledMatrix<Element>& source, Position at) {
     KEEP_ROLLED for (int column = 0; column < kColumns; column += kPanel, ++turn) {
-      start_load(LeftSlab{ring[turn].base}, source, at.moved(0, column), ring, turn);
-      ring.publish(turn);
+      start_load(LeftSlab{ring[turn].base}, source, at.moved(0, column), ring.vacancy(turn));
+      ring.vacancy(turn).publish();
     }
   }
 
@@ -83,7 +84,7 @@ template <class Format, int kColumns, int kBytesAvailable> struct ProductStream 
     RowDots dots;
     UNROLL for (int panel = 0; panel < kColumns / kPanel; ++panel, ++turn) {
       ring.wait_until_full(turn);
-      dots.add(sums.panel(panel), read_tile(rows_of(LeftSlab{ring[turn].base}, first_row)));
+      dots.add(sums.columns(panel * kPanel), read_tile(rows_of(LeftSlab{ring[turn].base}, first_row)));
       ring.release(turn);
     }
     return dots;

@@ -24,9 +24,9 @@ template <int kColumns_> struct Accumulator {
     UNROLL for (int i = 0; i < kCount; ++i) values[i] = 0.f;
   }
 
-  INLINE Accumulator<kPanel> panel(int index) const {
-    Accumulator<kPanel> part;
-    UNROLL for (int i = 0; i < part.kCount; ++i) part[i] = values[index * part.kCount + i];
+  template <int kWidth = kPanel> INLINE Accumulator<kWidth> columns(int first) const {
+    Accumulator<kWidth> part;
+    UNROLL for (int i = 0; i < part.kCount; ++i) part[i] = values[first / 2 + i];
     return part;
   }
 
@@ -107,7 +107,7 @@ template <class Source> INLINE Accumulator<Source::kDepth> read_tile(Source sour
 // Fills 64 rows of a tile from `row` on.
 template <class Tile> INLINE void write_tile(Tile tile, int row, const Accumulator<Tile::kColumns>& source) {
   UNROLL for (int panel = 0; panel < Tile::kColumns / kPanel; ++panel) {
-    Fragments<typename Tile::Format, kPanel>(source.panel(panel))
+    Fragments<typename Tile::Format, kPanel>(source.columns(panel * kPanel))
         .store_warp_rows(tile, row + warp_in_group() * 16, panel * kPanel);
   }
 }

@@ -5,13 +5,13 @@
 
 constexpr int kPanel = 64;  // columns of 16-bit numbers in one 128-byte swizzled row
 
-// Each part is a run of panels, and each panel has TMA's and wgmma's 128-byte swizzle.
+// A run of panels, each with its parts one after another, in TMA's and wgmma's 128-byte swizzle.
 template <class Format_, int kRows_, int kColumns_> struct SharedTile {
   using Format = Format_;
   static constexpr int kRows = kRows_, kColumns = kColumns_;
-  static constexpr int kPanelBytes = kRows * 128;
-  static constexpr int kPartBytes = kColumns / kPanel * kPanelBytes;
-  static constexpr int kBytes = Format::kParts * kPartBytes;
+  static constexpr int kPartBytes = kRows * 128;
+  static constexpr int kPanelBytes = Format::kParts * kPartBytes;
+  static constexpr int kBytes = kColumns / kPanel * kPanelBytes;
 
   u32 base;
 
@@ -38,43 +38,46 @@ struct SharedArena {
   }
 };
 
-// The barriers of a ring that one warpgroup fills and others read. Each side counts its own turns from zero.
-template <int kStages> struct RingBarriers {
-  u32 barriers;
+INLINE void arrive_as_warp(u32 barrier) {
+  __syncwarp();
+  if (ptx::is_elected()) ptx::arrive(barrier);
+}
+
+// A ring's stage, as the side that fills it sees it for one turn.
+struct Vacancy {
+  u32 tile, filled, emptied, parity;
+
+  INLINE void wait() const { ptx::wait_barrier(emptied, parity); }
+  INLINE void publish() const { arrive_as_warp(filled); }
+};
+
+// Tiles that some warps fill and others read. Each side counts its own turns from zero.
+template <class Tile, int kStages> struct Ring {
+  u32 barriers, tiles;
 
   // The block must synchronise before the first turn.
-  INLINE RingBarriers(SharedArena& arena, int reading_warpgroups)
-      : barriers(ptx::shared_address(arena.take_small<u64[2 * kStages]>())) {
-    if (threadIdx.x < kStages) {
-      ptx::init_barrier(filled(threadIdx.x), kWarpgroupWarps);
-      ptx::init_barrier(emptied(threadIdx.x), kWarpgroupWarps * reading_warpgroups);
-      ptx::fence_shared_stores();
+  INLINE Ring(SharedArena& arena, int filling_warps, int reading_warpgroups)
+      : barriers(ptx::shared_address(arena.take_small<u64[2 * kStages]>())), tiles(arena.take_tiles(kStages * Tile::kBytes)) {
+    if (threadIdx.x < 2 * kStages) {
+      ptx::init_barrier(barriers + threadIdx.x * 8, threadIdx.x % 2 ? kWarpgroupWarps * reading_warpgroups : filling_warps);
     }
   }
 
-  INLINE u32 filled(u32 turn) const { return barriers + turn % kStages * 16; }
-  INLINE u32 emptied(u32 turn) const { return filled(turn) + 8; }
-
-  INLINE void wait_until_empty(u32 turn) const { ptx::wait_barrier(emptied(turn), turn / kStages % 2 ^ 1); }
-  INLINE void publish(u32 turn) const { arrive_as_warp(filled(turn)); }
-  INLINE void wait_until_full(u32 turn) const { ptx::wait_barrier(filled(turn), turn / kStages % 2); }
-  INLINE void release(u32 turn) const { arrive_as_warp(emptied(turn)); }
-
-  static INLINE void arrive_as_warp(u32 barrier) {
-    __syncwarp();
-    if (lane_index() == 0) ptx::arrive(barrier);
-  }
-};
-
-template <class Tile_, int kStages> struct Ring : RingBarriers<kStages> {
-  using Tile = Tile_;
-  u32 tiles;
-
-  INLINE Ring(SharedArena& arena, int reading_warpgroups)
-      : RingBarriers<kStages>(arena, reading_warpgroups), tiles(arena.take_tiles(kStages * Tile::kBytes)) {}
-
   INLINE Tile operator[](u32 turn) const { return {tiles + turn % kStages * Tile::kBytes}; }
+  INLINE Vacancy vacancy(u32 turn) const { return {(*this)[turn].base, filled(turn), filled(turn) + 8, turn / kStages % 2 ^ 1}; }
+  INLINE void wait_until_full(u32 turn) const { ptx::wait_barrier(filled(turn), turn / kStages % 2); }
+  INLINE void release(u32 turn) const { arrive_as_warp(filled(turn) + 8); }
+
+ private:
+  INLINE u32 filled(u32 turn) const { return barriers + turn % kStages * 16; }
 };
+
+// Ends a kernel's set-up: its rings may be used from here on, and so may global memory.
+INLINE void begin_work() {
+  if (threadIdx.x < 32) ptx::fence_shared_stores();
+  __syncthreads();
+  ptx::follow_previous_kernel();
+}
 
 // A tile seen as a list of vectors from `first` on: its rows, or if transposed its columns.
 template <class Tile, bool kTransposed_> struct Operand {

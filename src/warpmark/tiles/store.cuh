@@ -11,23 +11,23 @@ template <class Element, int kWarpgroups> struct TileWriter {
   static constexpr int kSlots = HOPPER ? 2 : 1;
   static constexpr int kBytes = kWarpgroups * kWarpgroupWarps * kSlots * Slot::kBytes;
 
-  u32 slots, turn = 0;
+  u32 warp, slots, turn = 0;
 
   INLINE explicit TileWriter(SharedArena& arena)
-      : slots(arena.take_tiles(kBytes) + threadIdx.x / 32 % (kWarpgroups * kWarpgroupWarps) * kSlots * Slot::kBytes) {}
+      : warp(uniform_warp_index() % (kWarpgroups * kWarpgroupWarps)), slots(arena.take_tiles(kBytes) + warp * kSlots * Slot::kBytes) {}
 
   // With `adds`, no other thread of the launch may write the same elements, so the sum has one order.
   template <int kColumns>
   INLINE void write(const TiledMatrix<Element>& target, Position at, const Accumulator<kColumns>& source, bool adds = false) {
     // Waiting for all but the latest store frees the older slot only while every write commits one.
-    if (target.matrix.access != Access::kBoxes) finish();
+    if (target.access() != Access::kBoxes) finish();
     UNROLL for (int column = 0; column < kColumns; column += kSlotColumns) {
       const Slot slot{slots + turn++ % kSlots * Slot::kBytes};
       wait_for_stores<kSlots - 1>();
       stage(slot, source, column);
       ptx::fence_shared_stores();
       __syncwarp();
-      drain(slot, target, at.moved(warp_in_group() * 16, column), adds);
+      drain(slot, target, at.moved(warp % kWarpgroupWarps * 16, column), adds);
     }
   }
 
@@ -37,7 +37,7 @@ template <class Element, int kWarpgroups> struct TileWriter {
  private:
   template <int kPending> static INLINE void wait_for_stores() {
 #if HOPPER
-    if (lane_index() == 0) ptx::wait_box_stores<kPending>();
+    if (ptx::is_elected()) ptx::wait_box_stores<kPending>();
 #endif
     __syncwarp();
   }
@@ -49,20 +49,20 @@ template <class Element, int kWarpgroups> struct TileWriter {
         ptx::store_shared<2>(slot.at(0, lane_index() / 4 + row_offset(i), 2 * (thread_column() + column_offset(i))), pair);
       }
     } else {
-      Fragments<Format<Element>, kPanel>(source.panel(first_column / kPanel)).store_warp_rows(slot, 0, 0);
+      Fragments<Format<Element>, kPanel>(source.columns(first_column)).store_warp_rows(slot, 0, 0);
     }
   }
 
   static INLINE void drain(Slot slot, const TiledMatrix<Element>& target, Position at, bool adds) {
 #if HOPPER
-    if (target.matrix.access == Access::kBoxes) {
-      if (lane_index() == 0) ptx::store_box(slot.base, target.map, at.column, at.row, at.head, at.batch, adds);
+    if (target.access() == Access::kBoxes) {
+      if (ptx::is_elected()) ptx::store_box(slot.base, target.map, at.column, at.row, at.head, at.batch, adds);
       return;
     }
 #endif
     const int piece = lane_index() % 8;
     KEEP_ROLLED for (int row = lane_index() / 8; row < Slot::kRows; row += 4) {
-      const Region<Element> region = target.matrix.from(at.moved(row, piece * Vector<Element>::kWidth));
+      const Region<Element> region = target.from(at.moved(row, piece * Vector<Element>::kWidth));
       Vector<Element> vector;
       ptx::load_shared(vector.words, slot.at(0, row, piece * 8));
       if (adds) {

@@ -33,11 +33,11 @@ template <class Kernel> INLINE void run_tiles(const typename Kernel::Params& p) 
   SharedArena arena;
   typename Kernel::Stream stream(arena);
   Kernel kernel(arena);
-  __syncthreads();
-  ptx::follow_previous_kernel();
+  begin_work();
   const int warpgroup = warpgroup_index();
   if (warpgroup == 0) {
     ptx::set_register_count<Kernel::Stream::kLoaderRegisters>();
+    if (is_idle_loader<typename Kernel::Stream::Format>()) return;
     KEEP_ROLLED for (u32 tile = blockIdx.x; tile < p.grid.tiles; tile += gridDim.x) Kernel::load(p, stream, {p, tile});
   } else {
     ptx::set_register_count<Kernel::Stream::kMultiplierRegisters>();

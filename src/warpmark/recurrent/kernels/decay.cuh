@@ -32,38 +32,38 @@ struct Power {
 // A hidden score may have overflowed, and zero times that is NaN.
 INLINE float masked(float score, float weight) { return weight == 0.f ? 0.f : score * weight; }
 
-// A table read at an exponent that rises or falls by one with each token.
-template <bool kFalling> struct Ramp {
-  const float* origin;
-  INLINE float operator()(int tokens) const { return origin[kFalling ? -tokens : tokens]; }
+// What the decay does within a chunk, as values and as slopes.
+struct ChunkWeights {
+  // By the distance from index kChunk. Tokens past a short chunk's end are zeros, so any weight does for them.
+  float distances[2 * kChunk];
+  float by_lag[2 * kChunk];  // for the score in row r and column c, at kChunk + r - c
+
+  // Token t of a chunk lies t from its start and length - t from its end.
+  INLINE const float* by_distance(bool to_end, int length) const { return distances + kChunk - (to_end ? length : 0); }
+  INLINE float across(int length) const { return distances[kChunk - length]; }
+
+  // To be read at row_offset(i) - column_offset(i).
+  INLINE const float* for_scores() const { return by_lag + kChunk + thread_row() - thread_column(); }
+
+  // Stores the weight of exponent n, from -63 to 64.
+  INLINE void set(int n, bool reverse, float weight, float score_weight) {
+    if (n >= 0) distances[kChunk - n] = weight;
+    if (n > 0 && n < kChunk) distances[kChunk + n] = weight;
+    if (n < kChunk) by_lag[kChunk + (reverse ? -n : n)] = score_weight;
+  }
 };
 
-// Tables over the exponents from -kChunk to kChunk.
 struct ChunkPowers {
-  using Table = float[2 * kChunk + 1];
-  Table value, slope, mask;
-  float remainder[kChunk + 1];  // what rounding took from value[kChunk + n]
+  ChunkWeights value, slope;
+  float remainder[kChunk + 1];  // what rounding took from value.across(length)
 
   // Called by a warpgroup.
-  INLINE void fill(float decay, bool include_current) {
-    const int n = thread_in_group();
-    if (n < kChunk) value[n] = slope[n] = mask[n] = 0.f;
-    if (n > kChunk) return;
+  INLINE void fill(float decay, bool reverse, bool include_current) {
+    const int n = kChunk - thread_in_group();
     const Power power(decay, n);
-    value[kChunk + n] = power.value;
-    slope[kChunk + n] = power.slope;
-    mask[kChunk + n] = power.mask(n, include_current);
-    remainder[n] = power.value - float(power.value);
-  }
-
-  // From token `first` of a chunk on, by the distance from the chunk's start or, if kFromEnd, from its end.
-  template <bool kFromEnd> static INLINE Ramp<kFromEnd> by_distance(const Table& table, int length, int first) {
-    return {table + kChunk + (kFromEnd ? length - first : first)};
-  }
-
-  // By the lag of this thread's scores, to be read at row_offset(i) - column_offset(i).
-  template <bool kReverse> static INLINE Ramp<kReverse> by_lag(const Table& table) {
-    return by_distance<kReverse>(table, 0, thread_row() - thread_column());
+    value.set(n, reverse, power.value, power.mask(n, include_current));
+    slope.set(n, reverse, power.slope, power.slope);
+    if (n >= 0) remainder[n] = power.value - float(power.value);
   }
 };
 

@@ -54,7 +54,7 @@ template <class Config> struct Finish {
   static INLINE void sum_decay(const Params& p, int head) {
     const Region<float> shares = p.decay_shares.from({0, 0, 0, head});
     double sum = 0;
-    _Pragma("unroll 8") for (int row = threadIdx.x; row < shares.rows; row += kThreads) sum += *shares.at(row, 0);
+    UNROLL_BY(8) for (int row = threadIdx.x; row < shares.rows; row += kThreads) sum += *shares.at(row, 0);
     float* const warp_sums = reinterpret_cast<float*>(shared_memory);
     const float warp_sum = sum_over_warp(sum);
     if (lane_index() == 0) warp_sums[threadIdx.x / 32] = warp_sum;

@@ -18,10 +18,11 @@ struct Chunk {
 };
 
 // One segment of one head, walked a chunk at a time.
-template <bool kReverse> struct Segment {
+struct Segment {
+  bool reverse;
   int head, index, batch, first, end, chunks, state_head;
 
-  INLINE Segment(const Timeline& timeline, FlatIndex flat) {
+  INLINE Segment(const Timeline& timeline, FlatIndex flat, bool reverse) : reverse(reverse) {
     head = flat.take(timeline.heads);
     index = flat.take(timeline.segments);
     batch = flat.rest;
@@ -32,7 +33,7 @@ template <bool kReverse> struct Segment {
   }
 
   INLINE Chunk chunk(int turn) const {
-    const int start = first + (kReverse ? chunks - 1 - turn : turn) * kChunk;
+    const int start = first + (reverse ? chunks - 1 - turn : turn) * kChunk;
     return {start, lesser(kChunk, end - start)};
   }
   INLINE Position tokens(int turn, int column) const { return {batch, head, chunk(turn).first, column}; }
@@ -40,23 +41,23 @@ template <bool kReverse> struct Segment {
 };
 
 // 64 columns of a chunk's tile, each token scaled by its weight, as the first operand of a sum over tokens.
-template <bool kFromEnd, class Tile>
-INLINE Fragments<typename Tile::Format, kChunk> weighted_columns(Tile tile, int first, const ChunkPowers& powers, int length) {
-  const auto weight = ChunkPowers::by_distance<kFromEnd>(powers.value, length, thread_column());
+template <class Tile> INLINE Fragments<typename Tile::Format, kChunk> weighted_columns(Tile tile, int first, const float* weights) {
   Accumulator<kChunk> columns = read_tile(columns_of(tile, first));
-  UNROLL for (int i = 0; i < columns.kCount; ++i) columns[i] *= weight(column_offset(i));
+  UNROLL for (int i = 0; i < columns.kCount; ++i) columns[i] *= weights[thread_column() + column_offset(i)];
   return Fragments<typename Tile::Format, kChunk>(columns);
 }
 
-// Starts moving 64 rows of the state, from `first_row` on, past a chunk.
-template <bool kReverse, int kDepth, class KeyTile, class ValueTile>
-INLINE void start_state_update(Accumulator<kDepth>& state, KeyTile keys, ValueTile values, int first_row,
-                               const ChunkPowers& powers, int length) {
-  const float carry = powers.value[kChunk + length], remainder = powers.remainder[length];
-  start_merged_product(state, weighted_columns<!kReverse>(values, first_row, powers, length), columns_of(keys),
-                       [=](int, float old, float added) INLINE_LAMBDA {
-                         // The carry's rounding error would compound from chunk to chunk.
-                         if constexpr (KeyTile::Format::kParts == 3) added = fmaf(old, remainder, added);
-                         return fmaf(old, carry, added);
-                       });
+// Starts moving 64 rows of the state, from `first_row` on, past the chunk of this turn. The values must be there.
+template <int kDepth, class KeyRing, class ValueTile>
+INLINE void start_state_update(Accumulator<kDepth>& state, const KeyRing& keys, ValueTile values, int first_row,
+                               const ChunkPowers& powers, const Segment& segment, int turn) {
+  const int length = segment.chunk(turn).length;
+  const float carry = powers.value.across(length), remainder = powers.remainder[length];
+  const auto weighted = weighted_columns(values, first_row, powers.value.by_distance(!segment.reverse, length));
+  keys.wait_until_full(turn);
+  start_merged_product(state, weighted, columns_of(keys[turn]), [=](int, float old, float added) INLINE_LAMBDA {
+    // The carry's rounding error would compound from chunk to chunk.
+    if constexpr (ValueTile::Format::kParts == 3) added = fmaf(old, remainder, added);
+    return fmaf(old, carry, added);
+  });
 }

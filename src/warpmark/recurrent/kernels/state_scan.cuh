@@ -10,14 +10,13 @@ template <class Config> struct StateScan {
   using Stored = typename Config::Stored;
   using Format = FullRange<Element>;
   static constexpr int kThreads = 3 * kWarpgroupThreads, kDepth = Config::kDepth, kWidth = 2 * kTileRows;
-  static constexpr bool kReverse = Config::kReverse;
 
   struct Params {
     TiledMatrix<Element> keys, values;
     TiledMatrix<Stored> snapshots;  // the state that enters each block of tokens, along the head dimension
     Timeline timeline;
     Matrix<float> entering, leaving;
-    int depth_slices, width_slices, block_length;
+    int depth_slices, width_slices, block_length, reverse;
   };
 
   using KeyTile = SharedTile<Format, kChunk, kDepth>;
@@ -31,23 +30,23 @@ template <class Config> struct StateScan {
   static INLINE void run(const Params& p) {
     FlatIndex flat{blockIdx.x};
     const int first_width = flat.take(p.width_slices) * kWidth, first_depth = flat.take(p.depth_slices) * kDepth;
-    const Segment<kReverse> segment(p.timeline, flat);
+    const Segment segment(p.timeline, flat, p.reverse);
     SharedArena arena;
     ChunkPowers& powers = *arena.take_small<ChunkPowers>();
-    const Ring<KeyTile, kStages> keys(arena, 2);
-    const Ring<ValueTile, kStages> values(arena, 2);
+    const Ring<KeyTile, kStages> keys(arena, kLoaderWarps<Format>, 2);
+    const Ring<ValueTile, kStages> values(arena, kLoaderWarps<Format>, 2);
     Writer writer(arena);
-    __syncthreads();
-    ptx::follow_previous_kernel();
+    begin_work();
 
     // Nobody reads what the last block adds, unless the state leaves.
     const int block_chunks = p.block_length / kChunk;
-    const int unread = kReverse ? lesser(block_chunks, segment.chunks) : (segment.chunks - 1) % block_chunks + 1;
+    const int unread = p.reverse ? lesser(block_chunks, segment.chunks) : (segment.chunks - 1) % block_chunks + 1;
     const int turns = segment.chunks - (p.leaving.exists() ? 0 : unread);
 
     const int warpgroup = warpgroup_index();
     if (warpgroup == 0) {
       ptx::set_register_count<kLoaderRegisters>();
+      if (is_idle_loader<Format>()) return;
       KEEP_ROLLED for (int turn = 0; turn < turns; ++turn) {
         if (turn + 1 < turns) {
           prefetch<KeyTile>(p.keys, segment.tokens(turn + 1, first_depth));
@@ -62,7 +61,7 @@ template <class Config> struct StateScan {
       const Position position = segment.state(first_width + first_row, first_depth);
       Accumulator<kDepth> state;
       state.read(p.entering, position);
-      if (warpgroup == 1) powers.fill(decay_of(p.timeline.decay, segment.head), false);
+      if (warpgroup == 1) powers.fill(decay_of(p.timeline.decay, segment.head), p.reverse, false);
       ptx::sync_threads(1, 2 * kWarpgroupThreads);
 
       const int blocks = divide_up(p.timeline.length, p.block_length);
@@ -72,12 +71,11 @@ template <class Config> struct StateScan {
           writer.write(p.snapshots, {segment.batch, segment.head * blocks + block, position.row, position.column}, state);
         }
         if (turn == turns) break;
-        const int end = kReverse ? segment.chunks - (block * p.block_length - segment.first) / kChunk
+        const int end = p.reverse ? segment.chunks - (block * p.block_length - segment.first) / kChunk
                                  : lesser(turn + block_chunks, segment.chunks);
         KEEP_ROLLED for (; turn < end; ++turn) {
-          keys.wait_until_full(turn);
           values.wait_until_full(turn);
-          start_state_update<kReverse>(state, keys[turn], values[turn], first_row, powers, segment.chunk(turn).length);
+          start_state_update(state, keys, values[turn], first_row, powers, segment, turn);
           finish_products(state);
           keys.release(turn);
           values.release(turn);

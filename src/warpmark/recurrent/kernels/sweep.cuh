@@ -15,84 +15,84 @@ constexpr int kSweepThreads = 3 * kWarpgroupThreads;
 // The decay enters a chunk in four places, and the passes for the query's and the key's gradient take two each.
 // Both dot their state's part of the output with a partner (the array whose gradient they form), which covers
 // the weights of reading and of writing the state.
-enum class DecayTerms {
+enum class DecayTerms : int {
   kNone,
   kWithCarry,   // and the factor that carries the state past the chunk
   kWithScores,  // and the weights of the scores within the chunk
 };
 
+enum SweepInput : int { kQueries, kKeys, kValues, kPartner };
+
 // A pass is cut into slices of its state, one to a block. Depth slices give partial outputs, which lie along
 // the head dimension.
-struct SweepJob {
-  Matrix<float> entering, leaving, decay_shares;
-  int depth_slices, width_slices, adds_to_output;
+template <class Element> struct SweepJob {
+  TiledMatrix<Element> inputs[4], output;
+  Matrix<float> entering, leaving;
+  Matrix<float> final_adjoint;  // the gradient of the leaving state, for DecayTerms::kWithCarry
+  Matrix<float> decay_shares;
+  int depth_slices, width_slices, reverse, adds_to_output, include_current;
+  DecayTerms decay_terms;
 
   INLINE int blocks() const { return depth_slices * width_slices; }
 };
 
-template <class Element> struct SweepArrays {
-  const TiledMatrix<Element>&queries, &keys, &values, &partner, &output;
-  const Matrix<float>& final_adjoint;  // the gradient of the leaving state, for DecayTerms::kWithCarry
-};
-
-// Pass gives Element, kDepth, kWidth, kReverse, kKeysAreQueries, kPartnerIsValues, kDecayTerms and kSharedBytes.
-template <class Pass> struct Sweep {
-  using Element = typename Pass::Element;
+// Direction and decay terms are chosen at run time: neighbouring multiprocessors share an instruction cache,
+// which holds the code of one pass and not that of two.
+template <class Element, int kDepth, int kWidth, bool kLoadsKeys, bool kMayHaveTerms, bool kLoadsPartner, int kSharedBytes>
+struct Sweep {
   using Format = FullRange<Element>;
-  static constexpr int kDepth = Pass::kDepth, kWidth = Pass::kWidth, kBands = kWidth / kTileRows;
-  static constexpr bool kReverse = Pass::kReverse;
-  static constexpr bool kCarryTerm = Pass::kDecayTerms == DecayTerms::kWithCarry;
-  static constexpr bool kScoreTerm = Pass::kDecayTerms == DecayTerms::kWithScores;
-  static constexpr bool kHasDecayTerms = kCarryTerm || kScoreTerm;
-  static constexpr bool kLoadsKeys = !Pass::kKeysAreQueries, kLoadsPartner = kHasDecayTerms && !Pass::kPartnerIsValues;
-
   using DepthTile = SharedTile<Format, kChunk, kDepth>;
   using WidthTile = SharedTile<Format, kChunk, kWidth>;
   using StateTile = SharedTile<Format, kWidth, kDepth>;
   using Writer = TileWriter<Element, 1>;
+  static constexpr int kBands = kWidth / kTileRows, kFillers = kLoaderWarps<Format>;
 
-  static constexpr int kRingBytes = Pass::kSharedBytes - SharedArena::kSmallBytes - StateTile::kBytes - Writer::kBytes;
+  static constexpr int kRingBytes = kSharedBytes - SharedArena::kSmallBytes - StateTile::kBytes - Writer::kBytes;
   static constexpr int kDepthBytes = (1 + kLoadsKeys) * DepthTile::kBytes;
   static constexpr int kWidthBytes = (1 + kLoadsPartner) * WidthTile::kBytes;
-  static constexpr int kDepthStages = lesser(6, kRingBytes / (kDepthBytes + kWidthBytes));
-  static constexpr int kWidthStages = lesser(6, (kRingBytes - kDepthStages * kDepthBytes) / kWidthBytes);
+  static constexpr int kDepthStages = lesser(4, kRingBytes / (kDepthBytes + kWidthBytes));
+  static constexpr int kWidthStages = lesser(4, (kRingBytes - kDepthStages * kDepthBytes) / kWidthBytes);
   static_assert(kDepthStages >= 1);
 
-  static constexpr int kLoaderRegisters = Format::kParts == 1 ? 56 : 88;
-  static constexpr int kCarrierRegisters = kCarryTerm ? 248 : 200;
+  static constexpr int kLoaderRegisters = Format::kParts == 1 ? 56 : 80;
+  static constexpr int kCarrierRegisters = kMayHaveTerms && kDepth > kPanel ? 248 : 208;
   static constexpr int kOutputRegisters = 504 - kLoaderRegisters - kCarrierRegisters;
 
-  const SweepArrays<Element> arrays;
-  const SweepJob& job;
+  const SweepJob<Element>& job;
   const Timeline& timeline;
-  const Segment<kReverse> segment;
-  const int slice, first_depth, first_width;
+  const Segment segment;
+  const bool has_carry_term, has_terms;
+  const int slice, depth_slice, first_width;
   SharedArena arena;
   ChunkPowers& powers;
   const Ring<DepthTile, kDepthStages> queries, keys;
   const Ring<WidthTile, kWidthStages> values, partner;
   const Ring<StateTile, 1> states;
 
-  INLINE Sweep(const SweepArrays<Element>& arrays, const SweepJob& job, const Timeline& timeline, FlatIndex unit, int slice)
-      : arrays(arrays), job(job), timeline(timeline), segment(timeline, unit), slice(slice),
-        first_depth(slice / job.width_slices * kDepth), first_width(slice % job.width_slices * kWidth),
+  INLINE Sweep(const SweepJob<Element>& job, const Timeline& timeline, FlatIndex unit, int slice)
+      : job(job), timeline(timeline), segment(timeline, unit, job.reverse),
+        has_carry_term(kMayHaveTerms && job.decay_terms == DecayTerms::kWithCarry),
+        has_terms(kMayHaveTerms && job.decay_terms != DecayTerms::kNone),
+        slice(slice), depth_slice(u32(slice) / job.width_slices), first_width(u32(slice) % job.width_slices * kWidth),
         powers(*arena.take_small<ChunkPowers>()),
-        queries(arena, kCarryTerm || !kLoadsKeys ? 2 : 1), keys(kLoadsKeys ? decltype(keys)(arena, 2) : queries),
-        values(arena, 2), partner(kLoadsPartner ? decltype(partner)(arena, 1 + kCarryTerm) : values), states(arena, 1) {}
+        queries(arena, kFillers, has_carry_term || !kLoadsKeys ? 2 : 1),
+        keys(kLoadsKeys ? decltype(keys)(arena, kFillers, 2) : queries),
+        values(arena, kFillers, 2),
+        partner(kLoadsPartner ? decltype(partner)(arena, kFillers, 1 + has_carry_term) : values),
+        states(arena, kWarpgroupWarps, 1) {}
 
-  INLINE void run(bool include_current) {
-    __syncthreads();
-    ptx::follow_previous_kernel();
+  INLINE void run() {
+    begin_work();
     const int warpgroup = warpgroup_index();
     if (warpgroup == 0) {
       ptx::set_register_count<kLoaderRegisters>();
-      load_chunks();
+      if (!is_idle_loader<Format>()) load_chunks();
     } else if (warpgroup == 1) {
       ptx::set_register_count<kCarrierRegisters>();
       carry_state();
     } else {
       ptx::set_register_count<kOutputRegisters>();
-      powers.fill(decay_of(timeline.decay, segment.head), include_current);
+      powers.fill(decay_of(timeline.decay, segment.head), segment.reverse, job.include_current);
       form_outputs();
     }
   }
@@ -102,27 +102,38 @@ template <class Pass> struct Sweep {
 
   INLINE void write_share(int warpgroup, float share) const {
     const int block = (segment.batch * timeline.segments + segment.index) * job.blocks() + slice;
-    write_decay_share(job.decay_shares, (2 * block + warpgroup) * kWarpgroupWarps, segment.head, share);
+    if (has_terms) write_decay_share(job.decay_shares, (2 * block + warpgroup) * kWarpgroupWarps, segment.head, share);
   }
 
+  // Inputs with stages to spare go first, and the rest in the order that their readers release them.
+  INLINE int input_at(int step) const {
+    if (kWidthStages > kDepthStages) step ^= 2;
+    return kDepthStages == 1 && step < kValues && !has_carry_term ? step ^ 1 : step;
+  }
+
+  // Splitting takes much code, so there the loops stay rolled and one copy serves every panel of every input.
   INLINE void load_chunks() const {
-    KEEP_ROLLED for (int turn = -1; turn < segment.chunks; ++turn) {
-      if (turn + 1 < segment.chunks) {
-        prefetch<DepthTile>(arrays.queries, segment.tokens(turn + 1, first_depth));
-        if constexpr (kLoadsKeys) prefetch<DepthTile>(arrays.keys, segment.tokens(turn + 1, first_depth));
-        prefetch<WidthTile>(arrays.values, segment.tokens(turn + 1, first_width));
-        if constexpr (kLoadsPartner) prefetch<WidthTile>(arrays.partner, segment.tokens(turn + 1, first_width));
+    using Panel = SharedTile<Format, kChunk, kPanel>;
+    constexpr int kUnrolled = Format::kParts == 1 && ALL_ALIGNED ? 4 : 1;
+    KEEP_ROLLED for (int turn = Format::kParts == 1 ? 0 : -1; turn < segment.chunks; ++turn) {
+      UNROLL_BY(kUnrolled) for (int step = 0; step < 4; ++step) {
+        const int input = input_at(step);
+        if ((input == kKeys && !kLoadsKeys) || (input == kPartner && !(kLoadsPartner && has_terms))) continue;
+        const bool is_deep = input < kValues;
+        const int first_column = is_deep ? depth_slice * kDepth : first_width;
+        const Vacancy stage = is_deep ? (input == kKeys ? keys.vacancy(turn) : queries.vacancy(turn))
+                                      : (input == kPartner ? partner.vacancy(turn) : values.vacancy(turn));
+        UNROLL_BY(kUnrolled) for (int panel = 0; panel < (is_deep ? kDepth : kWidth) / kPanel; ++panel) {
+          const int column = first_column + panel * kPanel;
+          if (turn + 1 < segment.chunks) prefetch<Panel>(job.inputs[input], segment.tokens(turn + 1, column));
+          if (turn >= 0) start_load(Panel{stage.tile + panel * Panel::kBytes}, job.inputs[input], segment.tokens(turn, column), stage);
+        }
+        if (turn >= 0) stage.publish();
       }
-      if (turn < 0) continue;
-      // In the order that the readers release them.
-      if constexpr (kLoadsKeys) fill(keys, turn, arrays.keys, segment.tokens(turn, first_depth));
-      fill(queries, turn, arrays.queries, segment.tokens(turn, first_depth));
-      fill(values, turn, arrays.values, segment.tokens(turn, first_width));
-      if constexpr (kLoadsPartner) fill(partner, turn, arrays.partner, segment.tokens(turn, first_width));
     }
   }
 
-  INLINE Position band_position(int band) const { return segment.state(first_width + band * kTileRows, first_depth); }
+  INLINE Position band_position(int band) const { return segment.state(first_width + band * kTileRows, depth_slice * kDepth); }
 
   INLINE void carry_state() const {
     // The tangent is the state's derivative through the carry factors of this segment alone.
@@ -134,73 +145,86 @@ template <class Pass> struct Sweep {
     }
     wait_for_powers();
     KEEP_ROLLED for (int turn = 0; turn < segment.chunks; ++turn) {
-      const int length = segment.chunk(turn).length;
-      states.wait_until_empty(turn);
+      states.vacancy(turn).wait();
       UNROLL for (int band = 0; band < kBands; ++band) write_tile(states[turn], band * kTileRows, state[band]);
       ptx::fence_shared_stores();
-      states.publish(turn);
+      states.vacancy(turn).publish();
 
-      if constexpr (kCarryTerm) share += advance_tangent(tangent, state, turn, length);
-      if (turn + 1 == segment.chunks && !job.leaving.exists()) break;
-
-      keys.wait_until_full(turn);
+      const bool is_last_read = turn + 1 == segment.chunks && !job.leaving.exists();
       values.wait_until_full(turn);
+      if (has_carry_term) {
+        share += read_tangent(tangent, turn);
+        if (is_last_read && !job.final_adjoint.exists()) break;
+        advance_tangent(tangent, state, segment.chunk(turn).length);
+      }
+      if (is_last_read) break;
+
       UNROLL for (int band = 0; band < kBands; ++band) {
-        start_state_update<kReverse>(state[band], keys[turn], values[turn], band * kTileRows, powers, length);
+        start_state_update(state[band], keys, values[turn], band * kTileRows, powers, segment, turn);
       }
       finish_products(state);
       keys.release(turn);
       values.release(turn);
     }
     UNROLL for (int band = 0; band < kBands; ++band) state[band].write(job.leaving, band_position(band));
-    if constexpr (kCarryTerm) {
+    if (has_carry_term && job.final_adjoint.exists()) {
       RowDots dots;
-      if (arrays.final_adjoint.exists()) {
-        UNROLL for (int band = 0; band < kBands; ++band) {
-          state[band].read(arrays.final_adjoint, band_position(band));
-          dots.add(state[band], tangent[band]);
-        }
+      UNROLL for (int band = 0; band < kBands; ++band) {
+        state[band].read(job.final_adjoint, band_position(band));
+        dots.add(state[band], tangent[band]);
       }
-      write_share(0, share + dots.total());
+      share += dots.total();
     }
-    if constexpr (kScoreTerm) write_share(0, 0.f);
+    write_share(0, share);
   }
 
-  // Returns the tangent's product with what this chunk adds to the state's gradient, and moves it past the chunk.
-  INLINE float advance_tangent(Accumulator<kDepth> (&tangent)[kBands], const Accumulator<kDepth> (&state)[kBands],
-                               int turn, int length) const {
+  // The tangent's product with what this chunk adds to the state's gradient.
+  INLINE float read_tangent(const Accumulator<kDepth> (&tangent)[kBands], int turn) const {
     RowDots dots;
-    queries.wait_until_full(turn);
-    partner.wait_until_full(turn);
+    if constexpr (kLoadsPartner) partner.wait_until_full(turn);
     if (turn > 0) {
       UNROLL for (int band = 0; band < kBands; ++band) {
-        const auto weighted = weighted_columns<false>(partner[turn], band * kTileRows, powers, length);
-        UNROLL for (int panel = 0; panel < kDepth / kPanel; ++panel) {
-          Accumulator<kPanel> adjoint;
-          start_product(adjoint, weighted, columns_of(queries[turn], panel * kPanel));
+        const auto weighted = weighted_columns(partner[turn], band * kTileRows, powers.value.by_distance(false, kChunk));
+        queries.wait_until_full(turn);
+        constexpr int kColumns = Format::kParts == 1 ? kDepth : kPanel;
+        UNROLL for (int first = 0; first < kDepth; first += kColumns) {
+          Accumulator<kColumns> adjoint;
+          start_product(adjoint, weighted, columns_of(queries[turn], first));
           finish_products(adjoint);
-          dots.add(adjoint, tangent[band].panel(panel));
+          dots.add(adjoint, tangent[band].template columns<kColumns>(first));
         }
       }
     }
     queries.release(turn);
     if constexpr (kLoadsPartner) partner.release(turn);
-    const float carry = powers.value[kChunk + length], slope = powers.slope[kChunk + length];
+    return dots.total();
+  }
+
+  INLINE void advance_tangent(Accumulator<kDepth> (&tangent)[kBands], const Accumulator<kDepth> (&state)[kBands], int length) const {
+    const float carry = powers.value.across(length), slope = powers.slope.across(length);
     UNROLL for (int band = 0; band < kBands; ++band) {
       UNROLL for (int i = 0; i < kDepth / 2; ++i) tangent[band][i] = fmaf(tangent[band][i], carry, slope * state[band][i]);
     }
-    return dots.total();
   }
 
   INLINE void form_outputs() {
     Writer writer(arena);
-    const int output_head = slice / job.width_slices * timeline.heads + segment.head;
     float share = 0.f;
     wait_for_powers();
     KEEP_ROLLED for (int turn = 0; turn < segment.chunks; ++turn) {
       const Chunk chunk = segment.chunk(turn);
-      Accumulator<kChunk> scores;
+      Accumulator<kChunk> scores, pairs;
       Accumulator<kWidth> output;
+      if (has_terms) {
+        values.wait_until_full(turn);
+        if constexpr (kLoadsPartner) partner.wait_until_full(turn);
+      }
+      if (has_terms && !has_carry_term) {
+        start_product(pairs, rows_of(partner[turn]), rows_of(values[turn]));
+        finish_products(pairs);
+      } else {
+        pairs.clear();  // or its registers would stay taken throughout the loop
+      }
       queries.wait_until_full(turn);
       if constexpr (kLoadsKeys) keys.wait_until_full(turn);
       start_product(scores, rows_of(queries[turn]), rows_of(keys[turn]));
@@ -209,51 +233,53 @@ template <class Pass> struct Sweep {
 
       finish_products<1>(scores);
       if constexpr (kLoadsKeys) keys.release(turn);
-      if constexpr (kScoreTerm) share += score_term(scores, turn);
-      const auto mask = ChunkPowers::by_lag<kReverse>(powers.mask);
-      UNROLL for (int i = 0; i < scores.kCount; ++i) scores[i] = masked(scores[i], mask(row_offset(i) - column_offset(i)));
-      const Fragments<Format, kChunk> weights(scores);
-
+      if (has_terms && !has_carry_term) share += dot_by_lag(pairs, scores, powers.slope.for_scores());
+      const auto weights = masked_fragments(scores);
       finish_products(output);
       queries.release(turn);
       states.release(turn);
-      values.wait_until_full(turn);
-      if constexpr (kHasDecayTerms) share += state_term(output, turn, chunk.length);
+      if (has_terms) share += state_term(output, turn, chunk.length);
+      else values.wait_until_full(turn);
 
-      const auto reading = ChunkPowers::by_distance<kReverse>(powers.value, chunk.length, thread_row());
-      const float row_weights[2] = {reading(0), reading(8)};
+      const float* reading = powers.value.by_distance(segment.reverse, chunk.length) + thread_row();
+      const float row_weights[2] = {reading[0], reading[8]};
       start_merged_product(output, weights, columns_of(values[turn]), [&](int i, float from_state, float from_chunk) INLINE_LAMBDA {
         return fmaf(from_state, row_weights[row_half(i)], from_chunk);
       });
       finish_products(output);
       values.release(turn);
-      if (arrays.output.matrix.exists()) {
-        writer.write(arrays.output, {segment.batch, output_head, chunk.first, first_width}, output, job.adds_to_output);
+      if (job.output.matrix.exists()) {
+        const Position at{segment.batch, depth_slice * timeline.heads + segment.head, chunk.first, first_width};
+        writer.write(job.output, at, output, job.adds_to_output);
       }
     }
-    if constexpr (kHasDecayTerms) write_share(1, share);
+    write_share(1, share);
     writer.finish();
   }
 
-  INLINE float score_term(const Accumulator<kChunk>& scores, int turn) const {
-    Accumulator<kChunk> pairs;
-    values.wait_until_full(turn);
-    if constexpr (kLoadsPartner) partner.wait_until_full(turn);
-    start_product(pairs, rows_of(partner[turn]), rows_of(values[turn]));
-    finish_products(pairs);
-    const auto slope = ChunkPowers::by_lag<kReverse>(powers.slope);
-    UNROLL for (int i = 0; i < pairs.kCount; ++i) pairs[i] = masked(pairs[i], slope(row_offset(i) - column_offset(i)));
-    RowDots dots;
-    dots.add(pairs, scores);
-    return dots.total();
+  INLINE Fragments<Format, kChunk> masked_fragments(Accumulator<kChunk> scores) const {
+    const float* mask = powers.value.for_scores();
+    UNROLL for (int i = 0; i < scores.kCount; ++i) scores[i] = masked(scores[i], mask[row_offset(i) - column_offset(i)]);
+    return Fragments<Format, kChunk>(scores);
   }
 
   INLINE float state_term(const Accumulator<kWidth>& from_state, int turn, int length) const {
     RowDots dots;
-    if constexpr (kLoadsPartner) partner.wait_until_full(turn);
     dots.add(from_state, read_tile(rows_of(partner[turn])));
     if constexpr (kLoadsPartner) partner.release(turn);
-    const auto slope = ChunkPowers::by_distance<kReverse>(powers.slope, length, thread_row());
-    return dots.weighted(slope(0), slope(8));
+    const float* reading = powers.slope.by_distance(segment.reverse, length) + thread_row();
+    return dots.weighted(reading[0], reading[8]);
+  }
+
+  // Values 0 and 6 of a thread lie on one diagonal, as do 1 and 7, 4 and 10, and so on: each pair shares a weight.
+  static INLINE float dot_by_lag(const Accumulator<kChunk>& a, const Accumulator<kChunk>& b, const float* weights) {
+    float sums[2] = {};
+    UNROLL for (int i = -4; i < a.kCount; i += i % 2 ? 3 : 1) {
+      const int below = i + 6;
+      const float diagonal = (i >= 0 ? a[i] * b[i] : -0.f) + (below < a.kCount ? a[below] * b[below] : -0.f);
+      const float weight = weights[8 - column_offset(below)];
+      if (weight != 0.f) sums[below % 2] = fmaf(diagonal, weight, sums[below % 2]);
+    }
+    return sums[0] + sums[1];
   }
 };

@@ -51,6 +51,17 @@ template <bool kTransposed> INLINE void load_matrices(u32* words, u32 address) {
   }
 }
 
+// True in one lane of a warp, always the same one.
+INLINE bool is_elected() {
+#if HOPPER
+  u32 elected;
+  asm volatile("{ .reg .pred chosen; elect.sync _|chosen, 0xffffffff; selp.b32 %0, 1, 0, chosen; }" : "=r"(elected));
+  return elected;
+#else
+  return lane_index() == 0;
+#endif
+}
+
 INLINE void sync_threads(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }

@@ -143,6 +143,7 @@ inline void prefetch_to_l2(const void*) {}
 inline void follow_previous_kernel() {}
 template <int> void set_register_count() {}
 inline void fence_shared_stores() {}
+inline bool is_elected() { return lane_index() == 0; }
 inline void sync_threads(int barrier, int threads) { meet(named_barriers[barrier], threads); }
 
 template <int kWords> void store_shared(u32 address, const u32* words) { memcpy(shared_at(address, 4 * kWords), words, 4 * kWords); }
