@@ -7,8 +7,8 @@ from math import sqrt
 from typing import NamedTuple
 
 from warpmark.recurrent.finish import ArraySum, decay_shares, partial_target
-from warpmark.recurrent.problem import Gradients, Problem
-from warpmark.recurrent.scan import Recurrence, scan
+from warpmark.recurrent.problem import Gradients, Problem, Recurrence
+from warpmark.recurrent.scan import scan
 from warpmark.recurrent.variants import PARTS, plain_kernel, tensor_kernel, widest_accumulator
 from warpmark.runtime.params import Struct, loaded, stored
 from warpmark.runtime.plan import SAVED, SCRATCH, Plan
@@ -61,9 +61,8 @@ class Blocks:
         self, final_state: View | None, buffer: str, *, states: bool, scores: bool, slopes: bool
     ) -> Intermediates:
         problem = self.problem
-        recurrence = Recurrence(problem.key, problem.value, problem.state, final_state, reverse=False)
         kept = Intermediates(
-            self.snapshots(recurrence, buffer) if states else None,
+            self.snapshots(problem.recurrence(final_state), buffer) if states else None,
             self.new_scores(buffer) if scores else None,
             self.new_scores(buffer) if slopes else None,
         )
@@ -163,12 +162,14 @@ def backward(plan: Plan, problem: Problem, grads: Gradients, is_saved: bool) -> 
     if is_saved:
         with plan.already_run():
             kept = blocks.for_backward(None)
+        if problem.refines_states:
+            kept = kept._replace(snapshots=blocks.snapshots(problem.recurrence(None)))
     else:
         kept = blocks.intermediates(
             None, SCRATCH, states=bool(grads.query or grads.decay), scores=bool(grads.value), slopes=bool(grads.decay)
         )
 
-    adjoint, adjoints = Recurrence(query, grads.context, grads.final_state, grads.state, reverse=True), None
+    adjoint, adjoints = grads.recurrence(problem), None
     if grad_key or grads.value or grads.decay:
         adjoints = blocks.snapshots(adjoint)
     elif grads.state:

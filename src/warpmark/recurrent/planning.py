@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from warpmark.recurrent import blocked, step, sweep
 from warpmark.recurrent.finish import ArraySum, finish
 from warpmark.recurrent.problem import Gradients, Problem, required, window
-from warpmark.recurrent.scan import Recurrence, scan
+from warpmark.recurrent.scan import scan
 from warpmark.recurrent.variants import CHUNK
 from warpmark.runtime.checks import require, result
 from warpmark.runtime.device import Gpu
@@ -52,7 +52,8 @@ def plan_backward(
         else:
             results.append(None)
     grads = Gradients(grad_context, grad_final, *results)
-    grads = grads._replace(decay=grads.decay and grads.decay.along_heads())
+    if grads.decay:
+        problem, grads = problem.for_decay_gradient(), grads._replace(decay=grads.decay.along_heads())
     return _within_allowance(
         gpu, problem, views, results, lambda plan, size: _backward(plan, problem, grads, is_saved, size)
     )
@@ -110,7 +111,7 @@ def _backward(plan: Plan, problem: Problem, grads: Gradients, is_saved: bool, si
     parts = [problem.window(0, size, problem.state)]
     for start in range(size, problem.length, size):
         before, state = parts[-1], plan.allocate("float32", problem.state_shape)
-        scan(plan, before, Recurrence(before.key, before.value, before.state, state, reverse=False))
+        scan(plan, before, before.recurrence(state))
         parts.append(problem.window(start, start + size, state))
 
     # Two buffers take turns, as a window's passes all read the gradient that one of them replaces.

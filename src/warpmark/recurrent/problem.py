@@ -9,6 +9,7 @@ from warpmark.runtime.views import View
 MAX_LATENT = 65_536
 MAX_EMBEDDING = 1_024
 TOKEN_AXIS = 2
+_AVERAGING_BATCH = 4
 
 
 def by_value_rows(state: View | None) -> View | None:
@@ -20,6 +21,16 @@ def window(view: View | None, start: int, stop: int) -> View | None:
     return view and view.sliced(TOKEN_AXIS, start, stop)
 
 
+class Recurrence(NamedTuple):
+    """The state's recurrence, or in reverse that of its gradient. `initial` and `final` are [L,E]."""
+
+    keys: View
+    values: View
+    initial: View | None
+    final: View | None
+    reverse: bool
+
+
 class Problem(NamedTuple):
     """`key` is the query where none was given."""
 
@@ -29,6 +40,7 @@ class Problem(NamedTuple):
     state: View | None
     decay: View | None
     include_current: bool
+    refines_states: bool = False
 
     @classmethod
     def checked(cls, views: Mapping[str, View], include_current: bool) -> "Problem":
@@ -89,6 +101,16 @@ class Problem(NamedTuple):
     def state_shape(self) -> tuple[int, ...]:
         return self.batch, self.heads, self.latent, self.embedding
 
+    def for_decay_gradient(self) -> "Problem":
+        """With a long memory, a sequence's terms of the decay's gradient all share the states' rounding errors.
+
+        Several sequences average them out. Fewer get states whose updates keep 16 bits instead of 8.
+        """
+        return self._replace(refines_states=self.dtype == "bfloat16" and self.batch < _AVERAGING_BATCH)
+
+    def recurrence(self, final_state: View | None) -> Recurrence:
+        return Recurrence(self.key, self.value, self.state, final_state, reverse=False)
+
     def window(self, start: int, stop: int, state: View | None) -> "Problem":
         query, key, value = (view.sliced(TOKEN_AXIS, start, stop) for view in self[:3])
         return self._replace(query=query, key=key, value=value, state=state)
@@ -104,6 +126,9 @@ class Gradients(NamedTuple):
     state: View | None
     decay: View | None
     key: View | None
+
+    def recurrence(self, problem: Problem) -> Recurrence:
+        return Recurrence(problem.query, self.context, self.final_state, self.state, reverse=True)
 
 
 def required(views: Mapping[str, View], name: str) -> View:

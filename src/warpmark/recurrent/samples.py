@@ -11,6 +11,7 @@ from warpmark.runtime.views import View
 _SHAPES = [
     (2, 8, 64, 64, 128, False),
     (1, 8, 65536, 64, 128, False),
+    (8, 16, 4096, 64, 128, False),
     (16, 16, 1024, 128, 128, True),
     (2, 4, 8192, 2048, 256, False),
     (64, 8, 1, 128, 128, False),

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from warpmark.recurrent.problem import Problem, by_value_rows
+from warpmark.recurrent.problem import Problem, Recurrence, by_value_rows
 from warpmark.recurrent.variants import CHUNK, plain_kernel, tensor_kernel, widest_accumulator
 from warpmark.runtime.device import Gpu
 from warpmark.runtime.params import loaded, stored
@@ -13,7 +13,7 @@ _ROWS = 128
 _CARRY_THREADS = 256
 _SHORTEST_SEGMENT_CHUNKS = 4
 _TWO_LAUNCHES_IN_CHUNKS = 8
-# With bfloat16 inputs the state stays in the tensor cores' accumulators, which lose about 2e-7 of it each chunk.
+# With bfloat16 inputs the state stays in the tensor cores' accumulators, which lose about 3e-7 of it each chunk.
 _LONGEST_SEGMENT = 2048 * CHUNK
 
 
@@ -25,16 +25,6 @@ class Timeline(NamedTuple):
     length: int
     segment_length: int
     segments: int
-
-
-class Recurrence(NamedTuple):
-    """The state's recurrence, or in reverse that of its gradient. `initial` and `final` are [L,E]."""
-
-    keys: View
-    values: View
-    initial: View | None
-    final: View | None
-    reverse: bool
 
 
 def cut_time(gpu: Gpu, problem: Problem, blocks_per_head: int, grain: int, work_factor: float) -> Timeline:
@@ -78,6 +68,7 @@ def _launch_scan(
             Element=problem.dtype,
             Stored=problem.stored_dtype,
             kDepth=depth,
+            kRefined=problem.refines_states,
         ),
         problem.batch * problem.heads * timeline.segments * depth_slices * width_slices,
         *(loaded(recurrence.keys), loaded(recurrence.values), stored(snapshots), timeline, *ends),

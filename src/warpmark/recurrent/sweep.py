@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from warpmark.recurrent.finish import ArraySum, decay_shares, partial_target
 from warpmark.recurrent.problem import Gradients, Problem, by_value_rows
-from warpmark.recurrent.scan import Recurrence, Timeline, cut_time, scan, segment_ends
+from warpmark.recurrent.scan import Timeline, cut_time, scan, segment_ends
 from warpmark.recurrent.variants import CHUNK, PARTS, tensor_kernel
 from warpmark.runtime.device import Gpu
 from warpmark.runtime.params import Tiled, loaded, stored
 from warpmark.runtime.plan import SAVED, SCRATCH, Plan
-from warpmark.runtime.views import View, divide_up, round_up
+from warpmark.runtime.views import ITEM_BYTES, View, divide_up, round_up
 
 _SQUARE = 64
 _DEEPEST = 128
@@ -44,7 +44,8 @@ class Slicing(NamedTuple):
         """Whether one stage fits shared memory, as kernels/sweep.cuh counts it."""
         numbers = CHUNK * (2 * self.depth + width_tiles * self.width) + self.depth * self.width
         staging = 16384 if gpu.is_hopper else 0 if dtype == "float32" else 8192
-        return 3072 + staging + 2 * PARTS[dtype] * numbers <= gpu.shared_bytes
+        landing = _SQUARE**2 * ITEM_BYTES[dtype] if gpu.is_hopper and PARTS[dtype] > 1 else 0
+        return 3072 + staging + landing + 2 * PARTS[dtype] * numbers <= gpu.shared_bytes
 
 
 class DecayTerms(IntEnum):
@@ -134,7 +135,7 @@ def takes_backward(gpu: Gpu, problem: Problem) -> bool:
 
 
 def _state_ends(plan: Plan, problem: Problem, final_state: View | None, saves: bool) -> tuple[View | None, View | None]:
-    recurrence = Recurrence(problem.key, problem.value, problem.state, final_state, reverse=False)
+    recurrence = problem.recurrence(final_state)
     return segment_ends(plan, problem, recurrence, _timeline(plan.gpu, problem), SAVED if saves else SCRATCH)
 
 
@@ -184,7 +185,7 @@ def _backward_jobs(plan: Plan, problem: Problem, grads: Gradients, is_saved: boo
         count = problem.batch * timeline.segments * job.blocks * _SHARES_PER_BLOCK
         return job._replace(decay_shares=decay_shares(plan, count, problem.heads), decay_terms=terms)
 
-    adjoint = Recurrence(query, grads.context, grads.final_state, grads.state, reverse=True)
+    adjoint = grads.recurrence(problem)
     adjoints = leaving = None
     if key_target or value_target or grads.decay:
         adjoints, leaving = segment_ends(plan, problem, adjoint, timeline)
@@ -193,8 +194,9 @@ def _backward_jobs(plan: Plan, problem: Problem, grads: Gradients, is_saved: boo
 
     query_job = key_job = value_job = Job()
     if query_target or grads.decay:
-        with plan.already_run(is_saved):
-            states, _ = _state_ends(plan, problem, None, is_saved)
+        has_states = is_saved and not problem.refines_states
+        with plan.already_run(has_states):
+            states, _ = _state_ends(plan, problem, None, has_states)
         query_job = Job.of(problem, latent_pass, (grads.context, value, key), query_target, query)
         query_job = query_job._replace(entering=by_value_rows(states), final_adjoint=by_value_rows(adjoints))
         query_job = with_terms(query_job, DecayTerms.WITH_CARRY)
@@ -223,6 +225,7 @@ def backward(plan: Plan, problem: Problem, grads: Gradients, is_saved: bool) -> 
         kValuePassWidth=value_pass.width,
         kHasKey=problem.has_key,
         kGradDecay=grads.decay is not None,
+        kRefined=problem.refines_states,
     )
     rounds = [[0], [1, 2]] if jobs[1].adds_to_output else [[0, 1, 2]]
     if PARTS[problem.dtype] > 1 and latent_pass[:2] != value_pass[:2]:

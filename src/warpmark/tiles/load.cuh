@@ -19,31 +19,59 @@ template <class Element, class Tile> struct SquareWalk {
 
   static INLINE int row(u32 square) { return square / kPanels * kBoxRows + thread_in_group() * kWidth / kPanel; }
   static INLINE int column(u32 square) { return square % kPanels * kPanel + thread_in_group() * kWidth % kPanel; }
+
+  // A pass's rows are a multiple of eight from the first pass's, so they have the same swizzle.
+  static INLINE u32 pass_offset(int pass) { return pass * kRowStep * 128; }
+
+  static INLINE void store(Tile tile, int square, const Vector<Element> (&vectors)[kPasses]) {
+    using Format = typename Tile::Format;
+    const u32 first = tile.at(0, row(square), column(square));
+    UNROLL for (int pass = 0; pass < kPasses; ++pass) {
+      if constexpr (kIsNative<Element, Format>) {
+        ptx::store_shared<4>(first + pass_offset(pass), vectors[pass].words);
+      } else {
+        u32 words[Format::kParts][kWidth / 2];
+        UNROLL for (int i = 0; i < kWidth / 2; ++i) Format::split(words, i, vectors[pass].pair(i).x, vectors[pass].pair(i).y);
+        UNROLL for (int part = 0; part < Format::kParts; ++part) {
+          ptx::store_shared<kWidth / 2>(first + pass_offset(pass) + part * Tile::kPartBytes, words[part]);
+        }
+      }
+    }
+  }
 };
 
-template <class Tile, class Element> INLINE void store_converted(Tile tile, int row, int column, Vector<Element> vector) {
-  using Format = typename Tile::Format;
-  if constexpr (kIsNative<Element, Format>) {
-    ptx::store_shared<4>(tile.at(0, row, column), vector.words);
-  } else {
-    constexpr int kWords = Vector<Element>::kWidth / 2;
-    u32 words[Format::kParts][kWords];
-    UNROLL for (int i = 0; i < kWords; ++i) Format::split(words, i, vector.pair(i).x, vector.pair(i).y);
-    UNROLL for (int part = 0; part < Format::kParts; ++part) ptx::store_shared<kWords>(tile.at(part, row, column), words[part]);
+#if HOPPER
+// Calls visit(offset, box) for each TMA box of a kRows x kColumns tile of unconverted elements.
+template <int kRows, int kColumns, class Element, class Visit>
+INLINE void for_each_box(const TiledMatrix<Element>& source, Position at, Visit visit) {
+  constexpr int kBoxColumns = 128 / sizeof(Element);
+  const Position first = source.in_map(at);
+  UNROLL for (int row = 0; row < kRows; row += kBoxRows) {
+    UNROLL for (int column = 0; column < kColumns; column += kBoxColumns) {
+      visit((column / kBoxColumns * kRows + row) * 128, first.moved(row, column));
+    }
   }
 }
+
+// Called by one thread.
+template <int kRows, int kColumns, class Element>
+INLINE void load_boxes(u32 target, const TiledMatrix<Element>& source, Position at, u32 barrier) {
+  ptx::expect_bytes(barrier, kRows * kColumns * sizeof(Element));
+  for_each_box<kRows, kColumns>(source, at, [&](u32 offset, Position box) INLINE_LAMBDA {
+    ptx::load_box(target + offset, source.map, box.column, box.row, box.head, box.batch, barrier);
+  });
+}
+#endif
 
 // The way for any strides, and for elements that must be split. The first loads are under way before the wait.
 template <class Tile, class Element, class Wait>
 INLINE void load_through_registers(Tile tile, const TiledMatrix<Element>& source, Position at, Wait wait_for_tile) {
   using Walk = SquareWalk<Element, Tile>;
   KEEP_ROLLED for (int square = 0; square < Walk::kSquares; ++square) {
-    const int row = Walk::row(square), column = Walk::column(square);
     Vector<Element> vectors[Walk::kPasses];
-    source.from(at.moved(row, column)).read_vectors(vectors, Walk::kRowStep);
+    source.from(at.moved(Walk::row(square), Walk::column(square))).read_vectors(vectors, Walk::kRowStep);
     if (square == 0) wait_for_tile();
-    // Rows a multiple of eight apart have the same swizzle.
-    UNROLL for (int i = 0; i < Walk::kPasses; ++i) store_converted(Tile{tile.base + i * Walk::kRowStep * 128}, row, column, vectors[i]);
+    Walk::store(tile, square, vectors);
   }
   ptx::fence_shared_stores();
 }
@@ -59,13 +87,9 @@ INLINE void start_load(Tile tile, const TiledMatrix<Element>& source, Position a
   if constexpr (kIsNative<Element, typename Tile::Format>) {
 #if HOPPER
     if (source.access() == Access::kBoxes) {
-      const Position box = source.in_map(at);
       wait_for_tile();
-      if ((!ALL_ALIGNED && uniform_warp_index() > 0) || !ptx::is_elected()) return;
-      ptx::expect_bytes(barrier, Tile::kBytes);
-      UNROLL for (int square = 0; square < Walk::kSquares; ++square) {
-        const int row = square / Walk::kPanels * kBoxRows, column = square % Walk::kPanels * kPanel;
-        ptx::load_box(tile.unswizzled(0, row, column), source.map, box.column + column, box.row + row, box.head, box.batch, barrier);
+      if ((ALL_ALIGNED || uniform_warp_index() == 0) && ptx::is_elected()) {
+        load_boxes<Tile::kRows, Tile::kColumns>(tile.base, source, at, barrier);
       }
       return;
     }
@@ -88,19 +112,22 @@ INLINE void start_load(Tile tile, const TiledMatrix<Element>& source, Position a
   load_through_registers(tile, source, at, wait_for_tile);
 }
 
-// Loads through registers have one square in flight, so they ask L2 for a tile some time before they need it.
+// Loads that split have one square in flight, so a warpgroup asks L2 for a tile some time before it is needed.
 template <class Tile, class Element> INLINE void prefetch(const TiledMatrix<Element>& source, Position at) {
   if constexpr (!kIsNative<Element, typename Tile::Format>) {
+#if HOPPER && ALL_ALIGNED
+    if (uniform_warp_index() % kWarpgroupWarps == 1 && ptx::is_elected()) {
+      for_each_box<Tile::kRows, Tile::kColumns>(source, at, [&](u32, Position box) INLINE_LAMBDA {
+        ptx::prefetch_box(source.map, box.column, box.row, box.head, box.batch);
+      });
+    }
+#else
     constexpr u32 kLineWidth = 128 / sizeof(Element), kLinesPerRow = Tile::kColumns / kLineWidth;
     const Region<Element> region = source.from(at);
     KEEP_ROLLED for (u32 line = thread_in_group(); line < Tile::kRows * kLinesPerRow; line += kWarpgroupThreads) {
       const int row = line / kLinesPerRow, column = line % kLinesPerRow * kLineWidth;
       if (region.holds(row, column)) ptx::prefetch_to_l2(region.at(row, column));
     }
+#endif
   }
-}
-
-template <class Ring, class Element> INLINE void fill(const Ring& ring, u32 turn, const TiledMatrix<Element>& source, Position at) {
-  start_load(ring[turn], source, at, ring.vacancy(turn));
-  ring.vacancy(turn).publish();
 }

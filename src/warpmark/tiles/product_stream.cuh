@@ -23,7 +23,7 @@ template <class Format_, int kColumns, int kBytesAvailable> struct ProductStream
   using Format = Format_;
   using LeftSlab = SharedTile<Format, kProductRows, kPanel>;
   using Stage = SharedTile<Format, kProductRows + kColumns, kPanel>;
-  static constexpr int kStages = lesser(8, kBytesAvailable / Stage::kBytes);
+  static constexpr int kStages = lesser(4, kBytesAvailable / Stage::kBytes);
   static constexpr int kLoaderRegisters = Format::kParts == 1 ? 56 : 104;
   static constexpr int kMultiplierRegisters = (504 - kLoaderRegisters) / 2;
   static_assert(kStages >= 1);

@@ -72,6 +72,17 @@ template <class Tile, int kStages> struct Ring {
   INLINE u32 filled(u32 turn) const { return barriers + turn % kStages * 16; }
 };
 
+// Tiles that are filled and released with those of another ring, which spares both sides a barrier.
+template <class Tile, int kStages> struct FollowingRing {
+  u32 tiles;
+
+  INLINE FollowingRing(SharedArena& arena, int, int) : tiles(arena.take_tiles(kStages * Tile::kBytes)) {}
+
+  INLINE Tile operator[](u32 turn) const { return {tiles + turn % kStages * Tile::kBytes}; }
+  INLINE void wait_until_full(u32) const {}
+  INLINE void release(u32) const {}
+};
+
 // Ends a kernel's set-up: its rings may be used from here on, and so may global memory.
 INLINE void begin_work() {
   if (threadIdx.x < 32) ptx::fence_shared_stores();

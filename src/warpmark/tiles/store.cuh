@@ -11,7 +11,7 @@ template <class Element, int kWarpgroups> struct TileWriter {
   static constexpr int kSlots = HOPPER ? 2 : 1;
   static constexpr int kBytes = kWarpgroups * kWarpgroupWarps * kSlots * Slot::kBytes;
 
-  u32 warp, slots, turn = 0;
+  u32 warp, slots;
 
   INLINE explicit TileWriter(SharedArena& arena)
       : warp(uniform_warp_index() % (kWarpgroups * kWarpgroupWarps)), slots(arena.take_tiles(kBytes) + warp * kSlots * Slot::kBytes) {}
@@ -19,28 +19,26 @@ template <class Element, int kWarpgroups> struct TileWriter {
   // With `adds`, no other thread of the launch may write the same elements, so the sum has one order.
   template <int kColumns>
   INLINE void write(const TiledMatrix<Element>& target, Position at, const Accumulator<kColumns>& source, bool adds = false) {
-    // Waiting for all but the latest store frees the older slot only while every write commits one.
-    if (target.access() != Access::kBoxes) finish();
-    UNROLL for (int column = 0; column < kColumns; column += kSlotColumns) {
-      const Slot slot{slots + turn++ % kSlots * Slot::kBytes};
-      wait_for_stores<kSlots - 1>();
-      stage(slot, source, column);
+    constexpr int kRoundColumns = lesser(kColumns, kSlots * kSlotColumns);
+    UNROLL for (int first = 0; first < kColumns; first += kRoundColumns) {
+      finish();
+      UNROLL for (int column = 0; column < kRoundColumns; column += kSlotColumns) stage(slot(column), source, first + column);
       ptx::fence_shared_stores();
       __syncwarp();
-      drain(slot, target, at.moved(warp % kWarpgroupWarps * 16, column), adds);
+      drain<kRoundColumns>(target, at.moved(warp % kWarpgroupWarps * 16, first), adds);
     }
   }
 
-  // Shared memory must outlive the stores that read it.
-  INLINE void finish() const { wait_for_stores<0>(); }
-
- private:
-  template <int kPending> static INLINE void wait_for_stores() {
+  // Waits until the slots have been read. Shared memory must outlive the stores that read it.
+  INLINE void finish() const {
 #if HOPPER
-    if (ptx::is_elected()) ptx::wait_box_stores<kPending>();
+    ptx::wait_box_stores();
 #endif
     __syncwarp();
   }
+
+ private:
+  INLINE Slot slot(u32 column) const { return {slots + column / kSlotColumns * Slot::kBytes}; }
 
   template <int kColumns> static INLINE void stage(Slot slot, const Accumulator<kColumns>& source, int first_column) {
     if constexpr (kSame<Element, float>) {
@@ -53,18 +51,22 @@ template <class Element, int kWarpgroups> struct TileWriter {
     }
   }
 
-  static INLINE void drain(Slot slot, const TiledMatrix<Element>& target, Position at, bool adds) {
+  template <int kColumns> INLINE void drain(const TiledMatrix<Element>& target, Position at, bool adds) const {
 #if HOPPER
     if (target.access() == Access::kBoxes) {
-      if (ptx::is_elected()) ptx::store_box(slot.base, target.map, at.column, at.row, at.head, at.batch, adds);
-      return;
+      if (!ptx::is_elected()) return;
+      UNROLL for (int column = 0; column < kColumns; column += kSlotColumns) {
+        ptx::store_box(slot(column).base, target.map, at.column + column, at.row, at.head, at.batch, adds);
+      }
+      return ptx::commit_box_stores();
     }
 #endif
-    const int piece = lane_index() % 8;
-    KEEP_ROLLED for (int row = lane_index() / 8; row < Slot::kRows; row += 4) {
-      const Region<Element> region = target.from(at.moved(row, piece * Vector<Element>::kWidth));
+    constexpr int kWidth = Vector<Element>::kWidth, kRowVectors = kColumns / kWidth;
+    KEEP_ROLLED for (u32 index = lane_index(); index < Slot::kRows * kRowVectors; index += 32) {
+      const int row = index / kRowVectors, column = index % kRowVectors * kWidth;
+      const Region<Element> region = target.from(at.moved(row, column));
       Vector<Element> vector;
-      ptx::load_shared(vector.words, slot.at(0, row, piece * 8));
+      ptx::load_shared(vector.words, slot(column).at(0, row, index % 8 * 8));
       if (adds) {
         float sums[Vector<Element>::kWidth] = {};
         vector.add_to(sums);

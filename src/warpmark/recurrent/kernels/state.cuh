@@ -41,19 +41,20 @@ struct Segment {
 };
 
 // 64 columns of a chunk's tile, each token scaled by its weight, as the first operand of a sum over tokens.
-template <class Tile> INLINE Fragments<typename Tile::Format, kChunk> weighted_columns(Tile tile, int first, const float* weights) {
+// Rounding these to bfloat16 leaves its error in the state for good. kRefined adds a second part against that.
+template <bool kRefined, class Tile> INLINE auto weighted_columns(Tile tile, int first, const float* weights) {
   Accumulator<kChunk> columns = read_tile(columns_of(tile, first));
   UNROLL for (int i = 0; i < columns.kCount; ++i) columns[i] *= weights[thread_column() + column_offset(i)];
-  return Fragments<typename Tile::Format, kChunk>(columns);
+  return Fragments<Format<bfloat16, Tile::Format::kParts == 1 ? 1 + kRefined : Tile::Format::kParts>, kChunk>(columns);
 }
 
 // Starts moving 64 rows of the state, from `first_row` on, past the chunk of this turn. The values must be there.
-template <int kDepth, class KeyRing, class ValueTile>
+template <bool kRefined, int kDepth, class KeyRing, class ValueTile>
 INLINE void start_state_update(Accumulator<kDepth>& state, const KeyRing& keys, ValueTile values, int first_row,
                                const ChunkPowers& powers, const Segment& segment, int turn) {
   const int length = segment.chunk(turn).length;
   const float carry = powers.value.across(length), remainder = powers.remainder[length];
-  const auto weighted = weighted_columns(values, first_row, powers.value.by_distance(!segment.reverse, length));
+  const auto weighted = weighted_columns<kRefined>(values, first_row, powers.value.by_distance(!segment.reverse, length));
   keys.wait_until_full(turn);
   start_merged_product(state, weighted, columns_of(keys[turn]), [=](int, float old, float added) INLINE_LAMBDA {
     // The carry's rounding error would compound from chunk to chunk.

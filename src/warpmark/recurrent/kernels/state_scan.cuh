@@ -33,7 +33,7 @@ template <class Config> struct StateScan {
     const Segment segment(p.timeline, flat, p.reverse);
     SharedArena arena;
     ChunkPowers& powers = *arena.take_small<ChunkPowers>();
-    const Ring<KeyTile, kStages> keys(arena, kLoaderWarps<Format>, 2);
+    const FollowingRing<KeyTile, kStages> keys(arena, kLoaderWarps<Format>, 2);
     const Ring<ValueTile, kStages> values(arena, kLoaderWarps<Format>, 2);
     Writer writer(arena);
     begin_work();
@@ -52,8 +52,10 @@ template <class Config> struct StateScan {
           prefetch<KeyTile>(p.keys, segment.tokens(turn + 1, first_depth));
           prefetch<ValueTile>(p.values, segment.tokens(turn + 1, first_width));
         }
-        fill(keys, turn, p.keys, segment.tokens(turn, first_depth));
-        fill(values, turn, p.values, segment.tokens(turn, first_width));
+        const Vacancy stage = values.vacancy(turn);
+        start_load(values[turn], p.values, segment.tokens(turn, first_width), stage);
+        start_load(keys[turn], p.keys, segment.tokens(turn, first_depth), stage);
+        stage.publish();
       }
     } else {
       ptx::set_register_count<(504 - kLoaderRegisters) / 2>();
@@ -75,9 +77,8 @@ template <class Config> struct StateScan {
                                  : lesser(turn + block_chunks, segment.chunks);
         KEEP_ROLLED for (; turn < end; ++turn) {
           values.wait_until_full(turn);
-          start_state_update(state, keys, values[turn], first_row, powers, segment, turn);
+          start_state_update<Config::kRefined>(state, keys, values[turn], first_row, powers, segment, turn);
           finish_products(state);
-          keys.release(turn);
           values.release(turn);
         }
       }

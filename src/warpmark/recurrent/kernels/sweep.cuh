@@ -7,7 +7,7 @@
 #pragma once
 
 #include "recurrent/kernels/state.cuh"
-#include "tiles/load.cuh"
+#include "tiles/square_loader.cuh"
 #include "tiles/store.cuh"
 
 constexpr int kSweepThreads = 3 * kWarpgroupThreads;
@@ -38,21 +38,28 @@ template <class Element> struct SweepJob {
 
 // Direction and decay terms are chosen at run time: neighbouring multiprocessors share an instruction cache,
 // which holds the code of one pass and not that of two.
-template <class Element, int kDepth, int kWidth, bool kLoadsKeys, bool kMayHaveTerms, bool kLoadsPartner, int kSharedBytes>
+template <class Element, int kDepth, int kWidth, bool kLoadsKeys, bool kMayHaveTerms, bool kLoadsPartner, bool kRefined,
+          int kSharedBytes>
 struct Sweep {
   using Format = FullRange<Element>;
   using DepthTile = SharedTile<Format, kChunk, kDepth>;
   using WidthTile = SharedTile<Format, kChunk, kWidth>;
   using StateTile = SharedTile<Format, kWidth, kDepth>;
+  using Loader = SquareLoader<Element, Format>;
   using Writer = TileWriter<Element, 1>;
   static constexpr int kBands = kWidth / kTileRows, kFillers = kLoaderWarps<Format>;
 
-  static constexpr int kRingBytes = kSharedBytes - SharedArena::kSmallBytes - StateTile::kBytes - Writer::kBytes;
+  static constexpr int kRingBytes = kSharedBytes - SharedArena::kSmallBytes - StateTile::kBytes - Loader::kBytes - Writer::kBytes;
   static constexpr int kDepthBytes = (1 + kLoadsKeys) * DepthTile::kBytes;
   static constexpr int kWidthBytes = (1 + kLoadsPartner) * WidthTile::kBytes;
   static constexpr int kDepthStages = lesser(4, kRingBytes / (kDepthBytes + kWidthBytes));
-  static constexpr int kWidthStages = lesser(4, (kRingBytes - kDepthStages * kDepthBytes) / kWidthBytes);
   static_assert(kDepthStages >= 1);
+
+  // With stages to spare, a chunk's inputs come and go together, on the values' barriers.
+  static constexpr bool kLoadsTogether = Format::kParts == 1 && kDepthStages > 1;
+  static constexpr int kWidthStages = kLoadsTogether ? kDepthStages : lesser(4, (kRingBytes - kDepthStages * kDepthBytes) / kWidthBytes);
+  template <class Tile, int kStages>
+  using InputRing = typename Choose<kLoadsTogether, FollowingRing<Tile, kStages>, Ring<Tile, kStages>>::Type;
 
   static constexpr int kLoaderRegisters = Format::kParts == 1 ? 56 : 80;
   static constexpr int kCarrierRegisters = kMayHaveTerms && kDepth > kPanel ? 248 : 208;
@@ -65,9 +72,11 @@ struct Sweep {
   const int slice, depth_slice, first_width;
   SharedArena arena;
   ChunkPowers& powers;
-  const Ring<DepthTile, kDepthStages> queries, keys;
-  const Ring<WidthTile, kWidthStages> values, partner;
+  const InputRing<DepthTile, kDepthStages> queries, keys;
+  const Ring<WidthTile, kWidthStages> values;
+  const typename Choose<kLoadsPartner, InputRing<WidthTile, kWidthStages>, Ring<WidthTile, kWidthStages>>::Type partner;
   const Ring<StateTile, 1> states;
+  Loader loader;
 
   INLINE Sweep(const SweepJob<Element>& job, const Timeline& timeline, FlatIndex unit, int slice)
       : job(job), timeline(timeline), segment(timeline, unit, job.reverse),
@@ -78,26 +87,33 @@ struct Sweep {
         queries(arena, kFillers, has_carry_term || !kLoadsKeys ? 2 : 1),
         keys(kLoadsKeys ? decltype(keys)(arena, kFillers, 2) : queries),
         values(arena, kFillers, 2),
-        partner(kLoadsPartner ? decltype(partner)(arena, kFillers, 1 + has_carry_term) : values),
-        states(arena, kWarpgroupWarps, 1) {}
+        partner(partner_ring()), states(arena, kWarpgroupWarps, 1), loader(arena) {}
 
   INLINE void run() {
     begin_work();
     const int warpgroup = warpgroup_index();
     if (warpgroup == 0) {
       ptx::set_register_count<kLoaderRegisters>();
-      if (!is_idle_loader<Format>()) load_chunks();
+      if (is_idle_loader<Format>()) return;
+      if constexpr (kLoadsTogether) load_chunks();
+      else load_squares();
     } else if (warpgroup == 1) {
       ptx::set_register_count<kCarrierRegisters>();
       carry_state();
     } else {
       ptx::set_register_count<kOutputRegisters>();
+      if constexpr (Format::kParts > 1) prefetch_first_chunk();
       powers.fill(decay_of(timeline.decay, segment.head), segment.reverse, job.include_current);
       form_outputs();
     }
   }
 
  private:
+  INLINE auto partner_ring() {
+    if constexpr (kLoadsPartner) return InputRing<WidthTile, kWidthStages>(arena, kFillers, 1 + has_carry_term);
+    else return values;
+  }
+
   static INLINE void wait_for_powers() { ptx::sync_threads(1, 2 * kWarpgroupThreads); }
 
   INLINE void write_share(int warpgroup, float share) const {
@@ -105,30 +121,52 @@ struct Sweep {
     if (has_terms) write_decay_share(job.decay_shares, (2 * block + warpgroup) * kWarpgroupWarps, segment.head, share);
   }
 
-  // Inputs with stages to spare go first, and the rest in the order that their readers release them.
-  INLINE int input_at(int step) const {
-    if (kWidthStages > kDepthStages) step ^= 2;
-    return kDepthStages == 1 && step < kValues && !has_carry_term ? step ^ 1 : step;
+  INLINE bool is_loaded(int input) const { return input == kKeys ? kLoadsKeys : input != kPartner || (kLoadsPartner && has_terms); }
+  INLINE Position tokens(int turn, int input, int panel = 0) const {
+    return segment.tokens(turn, (input < kValues ? depth_slice * kDepth : first_width) + panel * kPanel);
+  }
+  static INLINE int panels(int input) { return (input < kValues ? kDepth : kWidth) / kPanel; }
+
+  INLINE void load_chunks() const {
+    KEEP_ROLLED for (int turn = 0; turn < segment.chunks; ++turn) {
+      const Vacancy stage = values.vacancy(turn);
+      start_load(values[turn], job.inputs[kValues], tokens(turn, kValues), stage);
+      start_load(queries[turn], job.inputs[kQueries], tokens(turn, kQueries), stage);
+      if (is_loaded(kKeys)) start_load(keys[turn], job.inputs[kKeys], tokens(turn, kKeys), stage);
+      if (is_loaded(kPartner)) start_load(partner[turn], job.inputs[kPartner], tokens(turn, kPartner), stage);
+      stage.publish();
+    }
   }
 
-  // Splitting takes much code, so there the loops stay rolled and one copy serves every panel of every input.
-  INLINE void load_chunks() const {
-    using Panel = SharedTile<Format, kChunk, kPanel>;
-    constexpr int kUnrolled = Format::kParts == 1 && ALL_ALIGNED ? 4 : 1;
-    KEEP_ROLLED for (int turn = Format::kParts == 1 ? 0 : -1; turn < segment.chunks; ++turn) {
-      UNROLL_BY(kUnrolled) for (int step = 0; step < 4; ++step) {
+  // With one stage, inputs go in the order that their readers release them, after any that have a second.
+  INLINE int input_at(int step) const {
+    if (kDepthStages > 1) return step;
+    if (kWidthStages > 1) step ^= 2;
+    return step < kValues && !has_carry_term ? step ^ 1 : step;
+  }
+
+  INLINE void prefetch_first_chunk() const {
+    KEEP_ROLLED for (int input = 0; input < 4; ++input) {
+      KEEP_ROLLED for (int panel = 0; panel < panels(input) && is_loaded(input); ++panel) {
+        prefetch<typename Loader::Square>(job.inputs[input], tokens(0, input, panel));
+      }
+    }
+  }
+
+  // Splitting takes much code, so the loops stay rolled and one copy serves every square of every input.
+  INLINE void load_squares() {
+    KEEP_ROLLED for (int turn = 0;; ++turn) {
+      KEEP_ROLLED for (int step = 0; step < 4; ++step) {
         const int input = input_at(step);
-        if ((input == kKeys && !kLoadsKeys) || (input == kPartner && !(kLoadsPartner && has_terms))) continue;
-        const bool is_deep = input < kValues;
-        const int first_column = is_deep ? depth_slice * kDepth : first_width;
-        const Vacancy stage = is_deep ? (input == kKeys ? keys.vacancy(turn) : queries.vacancy(turn))
-                                      : (input == kPartner ? partner.vacancy(turn) : values.vacancy(turn));
-        UNROLL_BY(kUnrolled) for (int panel = 0; panel < (is_deep ? kDepth : kWidth) / kPanel; ++panel) {
-          const int column = first_column + panel * kPanel;
-          if (turn + 1 < segment.chunks) prefetch<Panel>(job.inputs[input], segment.tokens(turn + 1, column));
-          if (turn >= 0) start_load(Panel{stage.tile + panel * Panel::kBytes}, job.inputs[input], segment.tokens(turn, column), stage);
+        if (!is_loaded(input)) continue;
+        const Vacancy stage = input < kValues ? (input == kKeys ? keys.vacancy(turn) : queries.vacancy(turn))
+                                              : (input == kPartner ? partner.vacancy(turn) : values.vacancy(turn));
+        KEEP_ROLLED for (int panel = 0; panel < panels(input); ++panel) {
+          const u32 target = stage.tile + panel * Loader::Square::kBytes;
+          loader.load({stage, target, turn < segment.chunks, panel + 1 == panels(input)}, job.inputs[input], tokens(turn, input, panel));
+          if (turn == segment.chunks) return;
+          if (turn + 1 < segment.chunks) prefetch<typename Loader::Square>(job.inputs[input], tokens(turn + 1, input, panel));
         }
-        if (turn >= 0) stage.publish();
       }
     }
   }
@@ -136,7 +174,7 @@ struct Sweep {
   INLINE Position band_position(int band) const { return segment.state(first_width + band * kTileRows, depth_slice * kDepth); }
 
   INLINE void carry_state() const {
-    // The tangent is the state's derivative through the carry factors of this segment alone.
+    // The tangent is the state's derivative by the carry factor of this segment's whole chunks.
     Accumulator<kDepth> state[kBands], tangent[kBands];
     float share = 0.f;
     UNROLL for (int band = 0; band < kBands; ++band) {
@@ -150,32 +188,40 @@ struct Sweep {
       ptx::fence_shared_stores();
       states.vacancy(turn).publish();
 
-      const bool is_last_read = turn + 1 == segment.chunks && !job.leaving.exists();
+      const bool is_last = turn + 1 == segment.chunks;
       values.wait_until_full(turn);
       if (has_carry_term) {
         share += read_tangent(tangent, turn);
-        if (is_last_read && !job.final_adjoint.exists()) break;
-        advance_tangent(tangent, state, segment.chunk(turn).length);
+        if (is_last) break;
+        advance_tangent(tangent, state);
       }
-      if (is_last_read) break;
+      if (is_last && !job.leaving.exists()) break;
 
       UNROLL for (int band = 0; band < kBands; ++band) {
-        start_state_update(state[band], keys, values[turn], band * kTileRows, powers, segment, turn);
+        start_state_update<kRefined>(state[band], keys, values[turn], band * kTileRows, powers, segment, turn);
       }
       finish_products(state);
       keys.release(turn);
       values.release(turn);
     }
     UNROLL for (int band = 0; band < kBands; ++band) state[band].write(job.leaving, band_position(band));
-    if (has_carry_term && job.final_adjoint.exists()) {
-      RowDots dots;
-      UNROLL for (int band = 0; band < kBands; ++band) {
-        state[band].read(job.final_adjoint, band_position(band));
-        dots.add(state[band], tangent[band]);
-      }
-      share += dots.total();
-    }
+    share *= powers.slope.across(kChunk);
+    if (has_carry_term && job.final_adjoint.exists()) share += final_carry_term(tangent, state);
     write_share(0, share);
+  }
+
+  // The product of the leaving state's derivative and its gradient, from the arrays before the last chunk.
+  INLINE float final_carry_term(const Accumulator<kDepth> (&tangent)[kBands], Accumulator<kDepth> (&state)[kBands]) const {
+    const int length = segment.chunk(segment.chunks - 1).length;
+    const float carry = powers.value.across(length) * powers.slope.across(kChunk), slope = powers.slope.across(length);
+    RowDots dots;
+    UNROLL for (int band = 0; band < kBands; ++band) {
+      UNROLL for (int i = 0; i < kDepth / 2; ++i) state[band][i] = fmaf(tangent[band][i], carry, slope * state[band][i]);
+      Accumulator<kDepth> adjoint;
+      adjoint.read(job.final_adjoint, band_position(band));
+      dots.add(adjoint, state[band]);
+    }
+    return dots.total();
   }
 
   // The tangent's product with what this chunk adds to the state's gradient.
@@ -184,9 +230,9 @@ struct Sweep {
     if constexpr (kLoadsPartner) partner.wait_until_full(turn);
     if (turn > 0) {
       UNROLL for (int band = 0; band < kBands; ++band) {
-        const auto weighted = weighted_columns(partner[turn], band * kTileRows, powers.value.by_distance(false, kChunk));
+        const auto weighted = weighted_columns<kRefined>(partner[turn], band * kTileRows, powers.value.by_distance(false, kChunk));
         queries.wait_until_full(turn);
-        constexpr int kColumns = Format::kParts == 1 ? kDepth : kPanel;
+        constexpr int kColumns = Format::kParts == 1 && !kRefined ? kDepth : kPanel;
         UNROLL for (int first = 0; first < kDepth; first += kColumns) {
           Accumulator<kColumns> adjoint;
           start_product(adjoint, weighted, columns_of(queries[turn], first));
@@ -200,10 +246,10 @@ struct Sweep {
     return dots.total();
   }
 
-  INLINE void advance_tangent(Accumulator<kDepth> (&tangent)[kBands], const Accumulator<kDepth> (&state)[kBands], int length) const {
-    const float carry = powers.value.across(length), slope = powers.slope.across(length);
+  INLINE void advance_tangent(Accumulator<kDepth> (&tangent)[kBands], const Accumulator<kDepth> (&state)[kBands]) const {
+    const float carry = powers.value.across(kChunk);
     UNROLL for (int band = 0; band < kBands; ++band) {
-      UNROLL for (int i = 0; i < kDepth / 2; ++i) tangent[band][i] = fmaf(tangent[band][i], carry, slope * state[band][i]);
+      UNROLL for (int i = 0; i < kDepth / 2; ++i) tangent[band][i] = fmaf(tangent[band][i], carry, state[band][i]);
     }
   }
 
@@ -215,11 +261,9 @@ struct Sweep {
       const Chunk chunk = segment.chunk(turn);
       Accumulator<kChunk> scores, pairs;
       Accumulator<kWidth> output;
-      if (has_terms) {
-        values.wait_until_full(turn);
-        if constexpr (kLoadsPartner) partner.wait_until_full(turn);
-      }
+      if constexpr (kLoadsTogether) values.wait_until_full(turn);
       if (has_terms && !has_carry_term) {
+        wait_for_width_inputs(turn);
         start_product(pairs, rows_of(partner[turn]), rows_of(values[turn]));
         finish_products(pairs);
       } else {
@@ -238,8 +282,8 @@ struct Sweep {
       finish_products(output);
       queries.release(turn);
       states.release(turn);
+      wait_for_width_inputs(turn);
       if (has_terms) share += state_term(output, turn, chunk.length);
-      else values.wait_until_full(turn);
 
       const float* reading = powers.value.by_distance(segment.reverse, chunk.length) + thread_row();
       const float row_weights[2] = {reading[0], reading[8]};
@@ -255,6 +299,11 @@ struct Sweep {
     }
     write_share(1, share);
     writer.finish();
+  }
+
+  INLINE void wait_for_width_inputs(int turn) const {
+    if constexpr (!kLoadsTogether) values.wait_until_full(turn);
+    if (is_loaded(kPartner)) partner.wait_until_full(turn);
   }
 
   INLINE Fragments<Format, kChunk> masked_fragments(Accumulator<kChunk> scores) const {

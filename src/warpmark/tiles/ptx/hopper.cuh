@@ -34,6 +34,11 @@ INLINE void load_box(u32 target, const void* map, int column, int row, int head,
                "r"(batch), "r"(barrier) : "memory");
 }
 
+INLINE void prefetch_box(const void* map, int column, int row, int head, int batch) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(map), "r"(column), "r"(row),
+               "r"(head), "r"(batch) : "memory");
+}
+
 INLINE void store_box(u32 source, const void* map, int column, int row, int head, int batch, bool adds) {
   if (adds) {
     asm volatile("cp.reduce.async.bulk.tensor.4d.global.shared::cta.add.bulk_group [%1, {%2, %3, %4, %5}], [%0];"
@@ -42,12 +47,11 @@ INLINE void store_box(u32 source, const void* map, int column, int row, int head
     asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5}], [%0];"
                  ::"r"(source), "l"(map), "r"(column), "r"(row), "r"(head), "r"(batch) : "memory");
   }
-  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
 }
 
-// Waits until all but this thread's latest kPending box stores have read their shared memory.
-template <int kPending> INLINE void wait_box_stores() {
-  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
-}
+INLINE void commit_box_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// Waits until this thread's committed box stores have read their shared memory.
+INLINE void wait_box_stores() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
 }  // namespace ptx

@@ -180,15 +180,17 @@ inline void copy_async(u32 target, const void* source, bool reads) {
 }
 
 inline void load_box(u32 target, const void* map, int column, int row, int head, int batch, u32) {
-  Box{target, static_cast<const TensorMap*>(map), column, row, head, batch}.visit<u16>(
-      [](u16& number, const u16* global) { number = global ? *global : 0; });
+  const Box box{target, static_cast<const TensorMap*>(map), column, row, head, batch};
+  const auto copy = [](auto& number, const auto* global) { number = global ? *global : 0; };
+  box.map->type == TensorMap::kFloat32 ? box.visit<u32>(copy) : box.visit<u16>(copy);
 }
 
 inline void store_box(u32 source, const void* map, int column, int row, int head, int batch, bool adds) {
   Pending<Box>::mine().issue({source, static_cast<const TensorMap*>(map), column, row, head, batch, adds});
-  ++Pending<Box>::mine().committed;
 }
-template <int kPending> void wait_box_stores() { Pending<Box>::mine().wait(kPending); }
+inline void commit_box_stores() { ++Pending<Box>::mine().committed; }
+inline void wait_box_stores() { Pending<Box>::mine().wait(0); }
+inline void prefetch_box(const void*, int, int, int, int) {}
 
 inline void begin_products() {}
 inline void commit_products() { ++Pending<Product>::mine().committed; }
