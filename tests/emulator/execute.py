@@ -21,7 +21,17 @@ from warpmark.runtime.views import VECTOR_BYTES, View
 
 INCLUDE = Path(__file__).parent / "include"
 BUILDS = Path(__file__).parents[2] / "build" / "emulator"
-FLAGS = ["-std=c++20", "-O2", "-w", "-Wno-psabi", "-shared", "-fPIC", "-fno-gnu-unique", "-fno-strict-aliasing", "-U_FORTIFY_SOURCE"]
+FLAGS = [
+    "-std=c++20",
+    "-O2",
+    "-w",
+    "-Wno-psabi",
+    "-shared",
+    "-fPIC",
+    "-fno-gnu-unique",
+    "-fno-strict-aliasing",
+    "-U_FORTIFY_SOURCE",
+]
 GUARD_BYTES = 4096
 MAP_TYPES = ("float32", "float16", "bfloat16")
 ENTRY = """

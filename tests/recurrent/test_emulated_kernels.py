@@ -22,7 +22,7 @@ SCHEDULES = {
     "sliced": (NARROW, 132, "sweep_backward"),
     "whole_heads": (NARROW, 2, "sweep_backward"),
     "deep": (NARROW.but(key_width=72, value_width=40).as_retnet(), 2, "sweep_forward"),
-    "segmented": (Problem(1, 1, 1, 1100, 16, 24), 4, "segment_carry"),
+    "segmented": (Problem(1, 1, 1, 2100, 16, 24), 4, "segment_carry"),
     "blocked": (WIDE, 3, "block_carry_term"),
     "blocked_with_key": (WIDE.but(key_width=40, value_width=136).as_retnet(), 3, "block_carry_term"),
     "symmetric": (STATELESS.but(include_current=True), 3, "block_scores"),

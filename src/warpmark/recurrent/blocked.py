@@ -10,7 +10,7 @@ from warpmark.recurrent.finish import ArraySum, decay_shares, partial_target
 from warpmark.recurrent.problem import Gradients, Problem, Recurrence
 from warpmark.recurrent.scan import scan
 from warpmark.recurrent.variants import PARTS, plain_kernel, tensor_kernel, widest_accumulator
-from warpmark.runtime.params import Struct, loaded, stored
+from warpmark.runtime.params import Divisor, Struct, loaded, stored
 from warpmark.runtime.plan import SAVED, SCRATCH, Plan
 from warpmark.runtime.views import View, divide_up, round_up
 
@@ -42,7 +42,8 @@ class Blocks:
         self.plan, self.problem = plan, problem
         self.length = block_length(problem)
         self.count = divide_up(problem.length, self.length)
-        self.row_tiles = divide_up(problem.length, _TILE_ROWS)
+        last_length = problem.length - (self.count - 1) * self.length
+        self.row_tiles = self.length // _TILE_ROWS, divide_up(last_length, _TILE_ROWS)  # of a block, and of the last
 
     def new_scores(self, buffer: str = SCRATCH) -> View:
         return self.plan.allocate(self.problem.stored_dtype, (*self.problem.query.shape[:3], self.length), buffer)
@@ -73,13 +74,15 @@ class Blocks:
     def for_backward(self, final_state: View | None) -> Intermediates:
         return self.intermediates(final_state, SAVED, states=True, scores=True, slopes=self.problem.decay is not None)
 
-    def _grid(self, tiles_per_head: int, shares_per_tile: int) -> tuple[int, Struct]:
+    def _grid(self, tiles_per_block: int, tiles_of_last: int, shares_per_tile: int) -> tuple[int, Struct]:
         """The number of tiles, and the BlockGrid of kernels/blocks.cuh."""
         problem = self.problem
+        tiles_per_head = (self.count - 1) * tiles_per_block + tiles_of_last
         tiles = problem.batch * problem.heads * tiles_per_head
         count = problem.batch * tiles_per_head * shares_per_tile
         shares = decay_shares(self.plan, count, problem.heads) if count else None
-        return tiles, (problem.decay, shares, problem.heads, problem.length, self.length, tiles_per_head, tiles)
+        divisors = map(Divisor, (problem.heads, tiles_per_head, tiles_per_block))
+        return tiles, (problem.decay, shares, *divisors, problem.length, self.length, self.count, tiles)
 
     def score(
         self,
@@ -91,16 +94,13 @@ class Blocks:
         partner_slopes: View | None = None,
         mirrors: bool = False,
     ) -> None:
-        problem, side = self.problem, self.length // _TILE_ROWS
-        whole, rest = divmod(self.row_tiles, side)
-        tiles, grid = self._grid(
-            (whole * side * (side + 1) + rest * (rest + 1)) // 2, _SHARES_PER_TILE * bool(partner_slopes)
-        )
+        problem, (whole, last) = self.problem, (side * (side + 1) // 2 for side in self.row_tiles)
+        tiles, grid = self._grid(whole, last, _SHARES_PER_TILE * bool(partner_slopes))
         self.plan.launch(
             tensor_kernel(self.plan.gpu, "block_scores", Element=problem.dtype, Stored=problem.stored_dtype),
             min(tiles, self.plan.gpu.multiprocessors),
             *(loaded(rows), loaded(columns), stored(scores), stored(slopes), loaded(partner_slopes)),
-            *(grid, problem.include_current, mirrors),
+            *(grid, problem.include_current, rows == columns, mirrors),
         )
 
     def mix(
@@ -123,7 +123,9 @@ class Blocks:
         columns = widest_accumulator(gpu, problem.dtype) if values.shape[3] > 128 else 128
         if not gpu.is_hopper and PARTS[problem.dtype] > 1:
             columns = 64  # leaves registers for the second accumulator
-        tiles, grid = self._grid(self.row_tiles * divide_up(values.shape[3], columns), _SHARES_PER_TILE * bool(partner))
+        whole, last = (rows * divide_up(values.shape[3], columns) for rows in self.row_tiles)
+        tiles, grid = self._grid(whole, last, _SHARES_PER_TILE * bool(partner))
+        resident = min(tiles, gpu.multiprocessors)
         self.plan.launch(
             tensor_kernel(
                 gpu,
@@ -134,12 +136,14 @@ class Blocks:
                 kReverse=reverse,
                 kStateTransposed=is_latent,
             ),
-            min(tiles, gpu.multiprocessors),
-            *(*map(loaded, arrays), loaded(partner), stored(output), grid, both_triangles, adds),
+            resident,
+            *(*map(loaded, arrays), loaded(partner), stored(output), grid),
+            *(*map(Divisor, (*self.row_tiles, resident)), both_triangles, adds),
         )
 
     def carry_term(self, states: View, adjoints: View) -> None:
-        tiles, grid = self._grid(self.count * divide_up(self.problem.embedding, _CARRY_TERM_ROWS), _CARRY_TERM_WARPS)
+        per_block = divide_up(self.problem.embedding, _CARRY_TERM_ROWS)
+        tiles, grid = self._grid(per_block, per_block, _CARRY_TERM_WARPS)
         kernel = plain_kernel(
             "block_carry_term", 32 * _CARRY_TERM_WARPS, 0, Stored=states.dtype, kRows=_CARRY_TERM_ROWS
         )

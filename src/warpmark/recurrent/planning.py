@@ -24,6 +24,7 @@ def plan_forward(gpu: Gpu, views: Mapping[str, View], saves: bool, include_curre
     final_state = None
     if return_state:
         final_state = result(views.get(state_name), state_name, "float32", "B,H,L,E", problem.state_shape)
+        problem = problem._replace(may_update_in_place=state_name in views)
     elif state_name in views:
         raise ValueError(f"{state_name} was given without return_state=True; expected None")
     return _within_allowance(
@@ -94,6 +95,8 @@ def _forward(plan: Plan, problem: Problem, context: View, final_state: View | No
         return
     is_whole = size >= problem.length
     carried = None if is_whole else final_state or plan.allocate("float32", problem.state_shape)
+    if carried:
+        problem = problem._replace(may_update_in_place=True)
     for start in range(0, problem.length, size):
         part = problem.window(start, start + size, carried if start else problem.state)
         schedule = sweep if sweep.takes_forward(plan.gpu, part) else blocked

@@ -9,7 +9,7 @@ from warpmark.runtime.views import View
 MAX_LATENT = 65_536
 MAX_EMBEDDING = 1_024
 TOKEN_AXIS = 2
-_AVERAGING_BATCH = 4
+AVERAGING_RUNS = 4  # sequences, or segments of one, over which rounding errors average out
 
 
 def by_value_rows(state: View | None) -> View | None:
@@ -41,6 +41,7 @@ class Problem(NamedTuple):
     decay: View | None
     include_current: bool
     refines_states: bool = False
+    may_update_in_place: bool = False
 
     @classmethod
     def checked(cls, views: Mapping[str, View], include_current: bool) -> "Problem":
@@ -106,7 +107,7 @@ class Problem(NamedTuple):
 
         Several sequences average them out. Fewer get states whose updates keep 16 bits instead of 8.
         """
-        return self._replace(refines_states=self.dtype == "bfloat16" and self.batch < _AVERAGING_BATCH)
+        return self._replace(refines_states=self.dtype == "bfloat16" and self.batch < AVERAGING_RUNS)
 
     def recurrence(self, final_state: View | None) -> Recurrence:
         return Recurrence(self.key, self.value, self.state, final_state, reverse=False)

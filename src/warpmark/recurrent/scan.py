@@ -3,16 +3,16 @@
 from typing import NamedTuple
 
 from warpmark.recurrent.problem import Problem, Recurrence, by_value_rows
-from warpmark.recurrent.variants import CHUNK, plain_kernel, tensor_kernel, widest_accumulator
+from warpmark.recurrent.variants import CHUNK, PARTS, plain_kernel, tensor_kernel, widest_accumulator
 from warpmark.runtime.device import Gpu
-from warpmark.runtime.params import loaded, stored
+from warpmark.runtime.params import Divisor, loaded, stored
 from warpmark.runtime.plan import SCRATCH, Plan
 from warpmark.runtime.views import View, divide_up, round_up
 
 _ROWS = 128
 _CARRY_THREADS = 256
 _SHORTEST_SEGMENT_CHUNKS = 4
-_TWO_LAUNCHES_IN_CHUNKS = 8
+_TWO_LAUNCHES_IN_CHUNKS = 20  # of bfloat16
 # With bfloat16 inputs the state stays in the tensor cores' accumulators, which lose about 3e-7 of it each chunk.
 _LONGEST_SEGMENT = 2048 * CHUNK
 
@@ -21,10 +21,10 @@ class Timeline(NamedTuple):
     """The struct of that name in kernels/state.cuh."""
 
     decay: View | None
-    heads: int
+    heads: Divisor
+    segments: Divisor
     length: int
     segment_length: int
-    segments: int
 
 
 def cut_time(gpu: Gpu, problem: Problem, blocks_per_head: int, grain: int, work_factor: float) -> Timeline:
@@ -35,12 +35,11 @@ def cut_time(gpu: Gpu, problem: Problem, blocks_per_head: int, grain: int, work_
     chunks = divide_up(problem.length, CHUNK)
     room = gpu.multiprocessors // (problem.batch * problem.heads * blocks_per_head)
     segments = max(1, min(room, chunks // _SHORTEST_SEGMENT_CHUNKS))
-    if work_factor * chunks / segments + _TWO_LAUNCHES_IN_CHUNKS >= chunks:
+    if work_factor * chunks / segments + _TWO_LAUNCHES_IN_CHUNKS / PARTS[problem.dtype] >= chunks:
         segments = 1
     segment_length = round_up(min(divide_up(problem.length, segments), _LONGEST_SEGMENT), grain)
-    return Timeline(
-        problem.decay, problem.heads, problem.length, segment_length, divide_up(problem.length, segment_length)
-    )
+    segments = divide_up(problem.length, segment_length)
+    return Timeline(problem.decay, Divisor(problem.heads), Divisor(segments), problem.length, segment_length)
 
 
 def _slices(gpu: Gpu, problem: Problem) -> tuple[int, int, int]:
@@ -72,7 +71,8 @@ def _launch_scan(
         ),
         problem.batch * problem.heads * timeline.segments * depth_slices * width_slices,
         *(loaded(recurrence.keys), loaded(recurrence.values), stored(snapshots), timeline, *ends),
-        *(depth_slices, width_slices, block_length, recurrence.reverse),
+        *map(Divisor, (depth_slices, width_slices, block_length // CHUNK)),
+        *(divide_up(problem.length, block_length), recurrence.reverse),
     )
 
 
@@ -90,7 +90,7 @@ def segment_ends(
     plan.launch(
         plain_kernel("segment_carry", _CARRY_THREADS, 0),
         problem.batch * problem.heads * blocks_per_head,
-        *(timeline, states, initial, final, blocks_per_head, recurrence.reverse),
+        *(timeline, states, initial, final, Divisor(blocks_per_head), Divisor(states.shape[3]), recurrence.reverse),
     )
     return states, None
 

@@ -3,16 +3,17 @@
 from warpmark.recurrent.finish import ArraySum, finish, partial_target
 from warpmark.recurrent.problem import Problem
 from warpmark.recurrent.variants import plain_kernel
+from warpmark.runtime.params import Divisor
 from warpmark.runtime.plan import Plan
 from warpmark.runtime.views import View, divide_up, round_up
 
 _THREADS, _IN_FLIGHT, _LANE_COLUMNS = 256, 4, 4
 _BLOCKS_PER_MULTIPROCESSOR = 8
-_FEWEST_ROUNDS = 8  # below which a second launch costs more than slicing the rows gains
+_FEWEST_ROUNDS = 2  # below which a second launch costs more than slicing the rows gains
 
 
 def forward(plan: Plan, problem: Problem, context: View, final_state: View | None) -> None:
-    lanes = min(32, max(2, 1 << (divide_up(problem.embedding, _LANE_COLUMNS) - 1).bit_length()))
+    lanes = min(16, max(2, 1 << (divide_up(problem.embedding, _LANE_COLUMNS) - 1).bit_length()))
     column_slices = divide_up(problem.embedding, lanes * _LANE_COLUMNS)
     blocks = problem.batch * problem.heads * column_slices
     round_rows = _THREADS // lanes * _IN_FLIGHT
@@ -26,6 +27,7 @@ def forward(plan: Plan, problem: Problem, context: View, final_state: View | Non
         plain_kernel("step", _THREADS, 4 * _THREADS * _LANE_COLUMNS, Element=problem.dtype, Output=target.dtype),
         blocks * row_slices,
         *(problem.query, problem.key, problem.value, problem.decay, problem.state, final_state, target),
-        *(problem.heads, row_slices, slice_rows, column_slices, lanes, problem.include_current),
+        *map(Divisor, (problem.heads, row_slices, column_slices, lanes)),
+        *(slice_rows, problem.include_current),
     )
     finish(plan, sums)

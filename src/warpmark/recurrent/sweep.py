@@ -5,11 +5,11 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from warpmark.recurrent.finish import ArraySum, decay_shares, partial_target
-from warpmark.recurrent.problem import Gradients, Problem, by_value_rows
+from warpmark.recurrent.problem import AVERAGING_RUNS, Gradients, Problem, by_value_rows
 from warpmark.recurrent.scan import Timeline, cut_time, scan, segment_ends
 from warpmark.recurrent.variants import CHUNK, PARTS, tensor_kernel
 from warpmark.runtime.device import Gpu
-from warpmark.runtime.params import Tiled, loaded, stored
+from warpmark.runtime.params import Divisor, Tiled, loaded, stored
 from warpmark.runtime.plan import SAVED, SCRATCH, Plan
 from warpmark.runtime.views import ITEM_BYTES, View, divide_up, round_up
 
@@ -63,8 +63,9 @@ class Job(NamedTuple):
     leaving: View | None = None
     final_adjoint: View | None = None
     decay_shares: View | None = None
-    depth_slices: int = 0
-    width_slices: int = 0
+    depth_slices: Divisor = Divisor(0)
+    width_slices: Divisor = Divisor(0)
+    slice_chunks: int = 1 << 30
     reverse: bool = False
     adds_to_output: bool = False
     include_current: bool = False
@@ -83,8 +84,8 @@ class Job(NamedTuple):
         return cls(
             tuple(map(loaded, (*arrays, partner))),
             stored(output),
-            depth_slices=slicing.depth_slices,
-            width_slices=slicing.width_slices,
+            depth_slices=Divisor(slicing.depth_slices),
+            width_slices=Divisor(slicing.width_slices),
             include_current=problem.include_current,
         )
 
@@ -143,6 +144,13 @@ def forward(plan: Plan, problem: Problem, context: View, final_state: View | Non
     slicing = _forward_slicing(plan.gpu, problem)
     entering, leaving = _state_ends(plan, problem, final_state, saves)
     job = Job.of(problem, slicing, problem[:3], context)._replace(entering=entering, leaving=leaving)
+    timeline, units = _timeline(plan.gpu, problem), _units(plan.gpu, problem)
+    chunks, room = divide_up(problem.length, CHUNK), plan.gpu.multiprocessors // (units * job.blocks)
+    blocks = job.blocks
+    # Every slice of time reads the entering state, so the last one must not replace it.
+    if room > 1 and timeline.segments == 1 and not problem.may_update_in_place:
+        job = job._replace(slice_chunks=divide_up(chunks, room))
+        blocks *= divide_up(chunks, job.slice_chunks)
     plan.launch(
         tensor_kernel(
             plan.gpu,
@@ -152,9 +160,8 @@ def forward(plan: Plan, problem: Problem, context: View, final_state: View | Non
             kWidth=slicing.width,
             kHasKey=problem.has_key,
         ),
-        _units(plan.gpu, problem) * job.blocks,
-        job,
-        _timeline(plan.gpu, problem),
+        units * blocks,
+        *(job, timeline, Divisor(blocks)),
     )
 
 
@@ -225,7 +232,7 @@ def backward(plan: Plan, problem: Problem, grads: Gradients, is_saved: bool) -> 
         kValuePassWidth=value_pass.width,
         kHasKey=problem.has_key,
         kGradDecay=grads.decay is not None,
-        kRefined=problem.refines_states,
+        kRefined=problem.refines_states and problem.batch * _timeline(gpu, problem).segments < AVERAGING_RUNS,
     )
     rounds = [[0], [1, 2]] if jobs[1].adds_to_output else [[0, 1, 2]]
     if PARTS[problem.dtype] > 1 and latent_pass[:2] != value_pass[:2]:
@@ -234,5 +241,12 @@ def backward(plan: Plan, problem: Problem, grads: Gradients, is_saved: bool) -> 
     for members in rounds:
         running = [job if index in members else Job() for index, job in enumerate(jobs)]
         starts = list(accumulate(job.blocks for job in running))
-        plan.launch(kernel, _units(gpu, problem) * starts[-1], tuple(running), _timeline(gpu, problem), *starts)
+        plan.launch(
+            kernel,
+            _units(gpu, problem) * starts[-1],
+            tuple(running),
+            _timeline(gpu, problem),
+            *starts[:2],
+            Divisor(starts[2]),
+        )
     return sums

@@ -13,7 +13,8 @@ def tensor_kernel(gpu: Gpu, name: str, **config: str | int) -> Kernel:
 
 
 def plain_kernel(name: str, threads: int, shared_bytes: int, **config: str | int) -> Kernel:
-    return Kernel("recurrent", name, threads, shared_bytes, tuple(config.items()))
+    """These are bound by memory, and need many threads to keep enough loads in flight."""
+    return Kernel("recurrent", name, threads, shared_bytes, tuple(config.items()), resident_blocks=768 // threads)
 
 
 def widest_accumulator(gpu: Gpu, dtype: str) -> int:

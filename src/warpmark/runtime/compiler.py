@@ -37,6 +37,7 @@ class Kernel(NamedTuple):
     shared_bytes: int
     config: tuple[tuple[str, str | int], ...]
     uses_tensor_cores: bool = False
+    resident_blocks: int = 1  # that a multiprocessor's registers must hold
     all_aligned: bool = False  # every tiled matrix suits TMA, so the code for other layouts is left out
 
     def source(self, gpu: Gpu) -> str:
@@ -53,7 +54,7 @@ class Kernel(NamedTuple):
             f"struct Config {{\n{members}}};\n"
             f"using Kernel = {self.name.title().replace('_', '')}<Config>;\n"
             f"static_assert(Kernel::kThreads == {self.threads});\n"
-            f'extern "C" __global__ void __launch_bounds__({self.threads}, 1)\n'
+            f'extern "C" __global__ void __launch_bounds__({self.threads}, {self.resident_blocks})\n'
             f"{self.name}(const __grid_constant__ Kernel::Params params) {{ Kernel::run(params); }}\n"
         )
 

@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping
 from enum import IntEnum
 from typing import NamedTuple
 
-from warpmark.runtime.views import View, round_up
+from warpmark.runtime.views import View, divide_up, round_up
 
-# A tuple is a struct. Its fields are structs, Views or None (a Matrix), Tiled, Int64, and int or bool (an int).
+# A tuple is a struct. Its fields are structs, a View or None (a Matrix), Tiled, Int64, Divisor, and int or bool.
 Struct = tuple[object, ...]
 
 TENSOR_MAP_BYTES = 128
@@ -22,6 +22,14 @@ class Access(IntEnum):
 
 class Int64(NamedTuple):
     value: int
+
+
+class Divisor(int):
+    """The struct of that name in tiles/basics.cuh."""
+
+    def packed(self) -> bytes:
+        shift = 31 + (self - 1).bit_length()
+        return struct.pack("<iII", self, divide_up(1 << shift, self) if self else 0, shift)
 
 
 class Tiled(NamedTuple):
@@ -95,6 +103,8 @@ class PackedParams:
             self._append_matrix(field, False)
         elif isinstance(field, Int64):
             self._template += struct.pack("<q", field.value)
+        elif isinstance(field, Divisor):
+            self._template += field.packed()
         elif isinstance(field, tuple):
             for member in field:
                 self._append(member)

@@ -43,12 +43,21 @@ INLINE float sum_over_warp(float value) {
   return value;
 }
 
+// A count that the host has prepared for division by one multiplication. Dividends stay under 2^31.
+struct Divisor {
+  int value;
+  u32 multiplier, shift;
+
+  INLINE operator int() const { return value; }
+  INLINE u32 divide(u32 dividend) const { return u64(dividend) * multiplier >> shift; }
+};
+
 // Peels coordinates off a flat index, fastest first.
 struct FlatIndex {
   u32 rest;
-  INLINE int take(u32 extent) {
-    const u32 coordinate = rest % extent;
-    rest /= extent;
-    return coordinate;
+  INLINE int take(const Divisor& extent) {
+    const u32 whole = rest;
+    rest = extent.divide(whole);
+    return whole - rest * extent.value;
   }
 };

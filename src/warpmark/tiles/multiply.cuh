@@ -28,7 +28,7 @@ template <class Sums, int kCount> INLINE void pin(Sums (&list)[kCount]) {
 }
 
 template <int kColumns, class A> INLINE void begin_product(Accumulator<kColumns>& sums, A& a, bool accumulates) {
-  if (accumulates) pin(sums);
+  pin(sums);
   if constexpr (A::kInRegisters) {
     UNROLL for (auto& part : a.words) UNROLL for (u32& word : part) ptx::pin(word);
   }

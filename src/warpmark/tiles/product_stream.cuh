@@ -23,7 +23,7 @@ template <class Format_, int kColumns, int kBytesAvailable> struct ProductStream
   using Format = Format_;
   using LeftSlab = SharedTile<Format, kProductRows, kPanel>;
   using Stage = SharedTile<Format, kProductRows + kColumns, kPanel>;
-  static constexpr int kStages = lesser(4, kBytesAvailable / Stage::kBytes);
+  static constexpr int kStages = lesser(6, kBytesAvailable / Stage::kBytes);
   static constexpr int kLoaderRegisters = Format::kParts == 1 ? 56 : 104;
   static constexpr int kMultiplierRegisters = (504 - kLoaderRegisters) / 2;
   static_assert(kStages >= 1);
@@ -33,42 +33,43 @@ template <class Format_, int kColumns, int kBytesAvailable> struct ProductStream
 
   INLINE explicit ProductStream(SharedArena& arena) : ring(arena, kLoaderWarps<Format>, 2) {}
 
-  template <class Left, class Right> INLINE void load(Left left, Right right, int slabs) {
+  // With `is_square` the two factors are one, and it is loaded once.
+  template <class Left, class Right> INLINE void load(Left left, Right right, int slabs, bool is_square = false) {
     KEEP_ROLLED for (int slab = 0; slab < slabs; ++slab, ++turn) {
       const auto left_slab = left_tile<Left>();
       const auto right_slab = right_tile<Right>();
       prefetch<typename Left::template Slab<Format, kProductRows>>(left.source, left.slab(slab + 1));
       prefetch<typename Right::template Slab<Format, kColumns>>(right.source, right.slab(slab + 1));
       start_load(left_slab, left.source, left.slab(slab), ring.vacancy(turn));
-      start_load(right_slab, right.source, right.slab(slab), ring.vacancy(turn));
+      if (!is_square) start_load(right_slab, right.source, right.slab(slab), ring.vacancy(turn));
       ring.vacancy(turn).publish();
     }
   }
 
-  // Adds this warpgroup's rows, from `first_row` on, of the product that `load` brings in.
+  // Forms this warpgroup's rows, from `first_row` on, of the product that `load` brings in.
   template <bool kLeftTransposed, bool kRightTransposed, class LeftElement, class RightElement>
-  INLINE void add_product(Accumulator<kColumns>& sums, int first_row, Factor<LeftElement, kLeftTransposed> left,
-                          Factor<RightElement, kRightTransposed> right, int slabs) {
+  INLINE void multiply(Accumulator<kColumns>& sums, int first_row, Factor<LeftElement, kLeftTransposed> left,
+                       Factor<RightElement, kRightTransposed> right, int slabs, bool accumulates, bool is_square = false) {
     // A slab is released one turn late, so that the tensor cores always have the next one queued.
     constexpr bool kOverlaps = HOPPER && Format::kParts == 1;
+    if (!kOverlaps && !accumulates) sums.clear();
     KEEP_ROLLED for (int slab = 0; slab < slabs; ++slab, ++turn) {
-      const auto left_slab = left_tile<decltype(left)>();
-      const auto right_slab = right_tile<decltype(right)>();
+      const Operand<decltype(left_tile<decltype(left)>()), kLeftTransposed> a{left_tile<decltype(left)>(), first_row};
+      const Operand<decltype(right_tile<decltype(right)>()), kRightTransposed> b{{is_square ? a.tile.base : right_tile<decltype(right)>().base}, 0};
       ring.wait_until_full(turn);
-      start_merged_product<lesser(kColumns, HOPPER ? 128 : kPanel)>(
-          sums, Operand<typename decltype(left)::template Slab<Format, kProductRows>, kLeftTransposed>{left_slab, first_row},
-          Operand<typename decltype(right)::template Slab<Format, kColumns>, kRightTransposed>{right_slab, 0},
-          [](int, float sum, float product) INLINE_LAMBDA { return Format::kParts == 1 ? sum : sum + product; });
       if constexpr (kOverlaps) {
+        start_product(sums, a, b, accumulates || slab > 0);
         finish_products<1>();
         if (slab > 0) ring.release(turn - 1);
       } else {
+        start_merged_product<lesser(kColumns, HOPPER ? 128 : kPanel)>(
+            sums, a, b, [](int, float sum, float product) INLINE_LAMBDA { return sum + product; });
         ring.release(turn);
       }
     }
     if constexpr (kOverlaps) {
       finish_products(sums);
-      if (slabs > 0) ring.release(turn - 1);
+      ring.release(turn - 1);
     }
   }
 

@@ -17,9 +17,7 @@ template <class Config> struct BlockCarryTerm {
     constexpr int kWidth = Vector<Stored>::kWidth;
     static_assert(kRows == kWarpgroupWarps * kInFlight);
     const TilePlace place(p.grid, blockIdx.x);
-    FlatIndex flat{u32(place.within_head)};
-    const int row = flat.take(divide_up(p.states.rows, kRows)) * kRows + warp_in_group() * kInFlight, block = flat.rest;
-    const int snapshot = place.head * divide_up(p.grid.length, p.grid.block_length) + block;
+    const int row = place.within_block * kRows + warp_in_group() * kInFlight, snapshot = place.snapshot;
     ptx::follow_previous_kernel();
 
     float sum = 0.f;
@@ -33,7 +31,7 @@ template <class Config> struct BlockCarryTerm {
         }
       }
     }
-    const Power carry(decay_of(p.grid.decay, place.head), lesser(p.grid.block_length, p.grid.length - block * p.grid.block_length));
+    const Power carry(decay_of(p.grid.decay, place.head), place.block_length);
     const int first = (place.batch * p.grid.tiles_per_head + place.within_head) * kWarpgroupWarps;
     write_decay_share(p.grid.decay_shares, first, place.head, sum * float(carry.slope));
   }

@@ -21,24 +21,22 @@ template <class Config> struct BlockMix {
     TiledMatrix<Element> partner;  // if given: dotted with what the state gave, for the decay's gradient
     TiledMatrix<Element> output;
     BlockGrid grid;
+    Divisor row_tiles, last_row_tiles, resident_blocks;  // the first two of a block of tokens
     int uses_both_triangles, adds_to_output;
   };
 
   struct Tile : TilePlace {
     const Params& p;
-    int block, block_start, block_length, row, column;  // `row` within the block
+    int row, column;  // `row` within the block
     int first_token, score_slabs, state_slabs;
 
     INLINE Tile(const Params& p, u32 tile) : TilePlace(p.grid, tile), p(p) {
-      FlatIndex flat{u32(within_head)};
-      FlatIndex within_block{u32(flat.take(p.grid.block_length / kProductRows * divide_up(p.values.matrix.columns, kColumns)))};
-      block = flat.rest;
-      block_start = block * p.grid.block_length;
-      block_length = lesser(p.grid.block_length, p.grid.length - block_start);
+      const Divisor row_tiles = block + 1 < p.grid.blocks ? p.row_tiles : p.last_row_tiles;
+      FlatIndex flat{u32(within_block)};
+      const int place = flat.take(row_tiles);
+      column = flat.rest * kColumns;
       // Later rows cost more, so each round of tiles shifts which row a thread block gets.
-      const int row_tiles = divide_up(block_length, kProductRows), place = within_block.take(row_tiles);
-      row = (place + (tile - place) / gridDim.x) % row_tiles * kProductRows;
-      column = within_block.rest * kColumns;
+      row = FlatIndex{place + p.resident_blocks.divide(tile - place)}.take(row_tiles) * kProductRows;
 
       first_token = kReverse ? row : 0;
       const int end = kReverse || p.uses_both_triangles ? block_length : lesser(block_length, row + kProductRows);
@@ -46,19 +44,19 @@ template <class Config> struct BlockMix {
       state_slabs = p.snapshots.matrix.exists() ? divide_up(p.queries.matrix.columns, kPanel) : 0;
     }
 
-    INLINE Position at(int token, int first_column) const { return {this->batch, this->head, block_start + token, first_column}; }
+    INLINE Position at(int token, int first_column) const { return {batch, head, block_start + token, first_column}; }
     INLINE Factor<Element, false> queries() const { return {p.queries, at(row, 0)}; }
     INLINE Factor<Stored, kStateTransposed> state() const {
-      const int snapshot = this->head * divide_up(p.grid.length, p.grid.block_length) + block;
-      return {p.snapshots, {this->batch, snapshot, kStateTransposed ? 0 : column, kStateTransposed ? column : 0}};
+      return {p.snapshots, {batch, snapshot, kStateTransposed ? 0 : column, kStateTransposed ? column : 0}};
     }
     INLINE Factor<Stored, kReverse> scores() const { return {p.scores, kReverse ? at(first_token, row) : at(row, 0)}; }
     INLINE Factor<Element, true> values() const { return {p.values, at(first_token, column)}; }
   };
 
   Writer writer;
+  Accumulator<kColumns> sums;
 
-  INLINE explicit BlockMix(SharedArena& arena) : writer(arena) {}
+  INLINE explicit BlockMix(SharedArena& arena) : writer(arena) { sums.clear(); }
 
   static INLINE void run(const Params& p) { run_tiles<BlockMix>(p); }
 
@@ -69,11 +67,9 @@ template <class Config> struct BlockMix {
   }
 
   INLINE void compute(const Params& p, Stream& stream, const Tile& tile, int first_row) {
-    Accumulator<kColumns> sums;
-    sums.clear();
     if (tile.state_slabs > 0) {
       const float decay = decay_of(p.grid.decay, tile.head);
-      stream.add_product(sums, first_row, tile.queries(), tile.state(), tile.state_slabs);
+      stream.multiply(sums, first_row, tile.queries(), tile.state(), tile.state_slabs, false);
       const int token = tile.row + first_row + thread_row();
       const Power upper(decay, kReverse ? tile.block_length - token : token);
       const Power lower(decay, kReverse ? tile.block_length - token - 8 : token + 8);
@@ -84,7 +80,7 @@ template <class Config> struct BlockMix {
       UNROLL for (int i = 0; i < sums.kCount; ++i) sums[i] *= row_weights[row_half(i)];
     }
     if (tile.score_slabs == 0) return;
-    stream.add_product(sums, first_row, tile.scores(), tile.values(), tile.score_slabs);
+    stream.multiply(sums, first_row, tile.scores(), tile.values(), tile.score_slabs, tile.state_slabs > 0);
     writer.write(p.output, tile.at(tile.row + first_row, tile.column), sums, p.adds_to_output);
   }
 };

@@ -17,25 +17,25 @@ template <class Config> struct BlockScores {
     TiledMatrix<Stored> partner_slopes;  // if given: dotted with the unweighted scores, for the decay's gradient
     BlockGrid grid;
     int include_current;
+    int rows_are_columns;
     int mirrors;  // fills the upper triangle of a matrix whose lower one is there
   };
 
   struct Tile : TilePlace {
-    int block_start, row, column;  // the last two within the block
+    int row, column;  // within the block
+    bool is_square;
 
     INLINE Tile(const Params& p, u32 tile) : TilePlace(p.grid, tile) {
-      const int side = p.grid.block_length / kSide;
-      FlatIndex flat{u32(within_head)};
-      int earlier = flat.take(side * (side + 1) / 2), later = 0;
+      int earlier = within_block, later = 0;
       while (earlier > later) earlier -= ++later;
-      block_start = flat.rest * p.grid.block_length;
       row = (p.mirrors ? earlier : later) * kSide;
       column = (p.mirrors ? later : earlier) * kSide;
+      is_square = p.rows_are_columns && row == column;
     }
     INLINE Factor<Element, false> factor(const TiledMatrix<Element>& source, int token) const {
-      return {source, {this->batch, this->head, block_start + token, 0}};
+      return {source, {batch, head, block_start + token, 0}};
     }
-    INLINE Position position() const { return {this->batch, this->head, block_start + row, column}; }
+    INLINE Position position() const { return {batch, head, block_start + row, column}; }
   };
 
   // Indexed by row - column within the tile, plus kSide.
@@ -52,7 +52,7 @@ template <class Config> struct BlockScores {
   static INLINE int slabs(const Params& p) { return divide_up(p.rows.matrix.columns, kPanel); }
 
   static INLINE void load(const Params& p, Stream& stream, const Tile& tile) {
-    stream.load(tile.factor(p.rows, tile.row), tile.factor(p.columns, tile.column), slabs(p));
+    stream.load(tile.factor(p.rows, tile.row), tile.factor(p.columns, tile.column), slabs(p), tile.is_square);
     if (p.partner_slopes.matrix.exists()) stream.load_partner(p.partner_slopes, tile.position());
   }
 
@@ -60,7 +60,7 @@ template <class Config> struct BlockScores {
     fill_tables(p, tile);
     Accumulator<kSide> sums;
     sums.clear();
-    stream.add_product(sums, first_row, tile.factor(p.rows, tile.row), tile.factor(p.columns, tile.column), slabs(p));
+    stream.multiply(sums, first_row, tile.factor(p.rows, tile.row), tile.factor(p.columns, tile.column), slabs(p), true, tile.is_square);
     if (p.partner_slopes.matrix.exists()) tile.write_share(p.grid, first_row, stream.dot(sums, first_row).total());
 
     const Position at = tile.position().moved(first_row, 0);

@@ -8,18 +8,25 @@
 
 struct BlockGrid {
   Matrix<float> decay, decay_shares;
-  int heads, length, block_length, tiles_per_head, tiles;
+  Divisor heads, tiles_per_head, tiles_per_block;
+  int length, block_length, blocks, tiles;
 };
 
 // A tile's place among all of a launch's tiles.
 struct TilePlace {
-  int within_head, head, batch;
+  int within_head, head, batch, within_block, block, block_start, block_length, snapshot;
 
   INLINE TilePlace(const BlockGrid& grid, u32 tile) {
     FlatIndex flat{tile};
     within_head = flat.take(grid.tiles_per_head);
     head = flat.take(grid.heads);
     batch = flat.rest;
+    flat = {u32(within_head)};
+    within_block = flat.take(grid.tiles_per_block);
+    block = flat.rest;
+    block_start = block * grid.block_length;
+    block_length = lesser(grid.block_length, grid.length - block_start);
+    snapshot = head * grid.blocks + block;
   }
 
   INLINE void write_share(const BlockGrid& grid, int first_row, float share) const {

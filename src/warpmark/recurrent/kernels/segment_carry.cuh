@@ -9,14 +9,15 @@ template <class Config> struct SegmentCarry {
   struct Params {
     Timeline timeline;
     Matrix<float> states, initial, final;
-    int blocks_per_head, reverse;
+    Divisor blocks_per_head, columns;
+    int reverse;
   };
 
   static INLINE void run(const Params& p) {
     FlatIndex flat{blockIdx.x};
     FlatIndex element{flat.take(p.blocks_per_head) * kThreads + threadIdx.x};
     const int head = flat.take(p.timeline.heads), batch = flat.rest, segments = p.timeline.segments;
-    const int column = element.take(p.states.columns), row = element.rest;
+    const int column = element.take(p.columns), row = element.rest;
     ptx::follow_previous_kernel();
     if (row >= p.states.rows) return;
 

@@ -10,7 +10,8 @@
 // Time is cut into segments that run side by side. Their states lie along the head dimension.
 struct Timeline {
   Matrix<float> decay;
-  int heads, length, segment_length, segments;
+  Divisor heads, segments;
+  int length, segment_length;
 };
 
 struct Chunk {

@@ -16,7 +16,8 @@ template <class Config> struct StateScan {
     TiledMatrix<Stored> snapshots;  // the state that enters each block of tokens, along the head dimension
     Timeline timeline;
     Matrix<float> entering, leaving;
-    int depth_slices, width_slices, block_length, reverse;
+    Divisor depth_slices, width_slices, block_chunks;
+    int blocks, reverse;
   };
 
   using KeyTile = SharedTile<Format, kChunk, kDepth>;
@@ -39,8 +40,8 @@ template <class Config> struct StateScan {
     begin_work();
 
     // Nobody reads what the last block adds, unless the state leaves.
-    const int block_chunks = p.block_length / kChunk;
-    const int unread = p.reverse ? lesser(block_chunks, segment.chunks) : (segment.chunks - 1) % block_chunks + 1;
+    const int block_chunks = p.block_chunks;
+    const int unread = p.reverse ? lesser(block_chunks, segment.chunks) : FlatIndex{segment.chunks - 1u}.take(p.block_chunks) + 1;
     const int turns = segment.chunks - (p.leaving.exists() ? 0 : unread);
 
     const int warpgroup = warpgroup_index();
@@ -66,14 +67,13 @@ template <class Config> struct StateScan {
       if (warpgroup == 1) powers.fill(decay_of(p.timeline.decay, segment.head), p.reverse, false);
       ptx::sync_threads(1, 2 * kWarpgroupThreads);
 
-      const int blocks = divide_up(p.timeline.length, p.block_length);
       KEEP_ROLLED for (int turn = 0; turn < segment.chunks;) {
-        const int block = segment.chunk(turn).first / p.block_length;
+        const int block = p.block_chunks.divide(segment.chunk(turn).first / kChunk);
         if (p.snapshots.matrix.exists()) {
-          writer.write(p.snapshots, {segment.batch, segment.head * blocks + block, position.row, position.column}, state);
+          writer.write(p.snapshots, {segment.batch, segment.head * p.blocks + block, position.row, position.column}, state);
         }
         if (turn == turns) break;
-        const int end = p.reverse ? segment.chunks - (block * p.block_length - segment.first) / kChunk
+        const int end = p.reverse ? segment.chunks - (block * block_chunks - segment.first / kChunk)
                                  : lesser(turn + block_chunks, segment.chunks);
         KEEP_ROLLED for (; turn < end; ++turn) {
           values.wait_until_full(turn);

@@ -14,14 +14,16 @@ template <class Config> struct Step {
     Matrix<Element> query, key, value;
     Matrix<float> decay, state, new_state;
     Matrix<Output> context;
-    int heads, row_slices, slice_rows, column_slices, lanes, include_current;
+    Divisor heads, row_slices, column_slices, lanes;
+    int slice_rows, include_current;
   };
 
   static INLINE void run(const Params& p) {
     FlatIndex flat{blockIdx.x};
     const int first_column = flat.take(p.column_slices) * p.lanes * kWidth, row_slice = flat.take(p.row_slices);
     const int head = flat.take(p.heads), batch = flat.rest;
-    const int column = first_column + threadIdx.x % p.lanes * kWidth, row_step = kThreads / p.lanes;
+    FlatIndex thread{threadIdx.x};
+    const int column = first_column + thread.take(p.lanes) * kWidth, row_step = p.lanes.divide(kThreads);
     const int end = lesser((row_slice + 1) * p.slice_rows, p.query.columns);
     ptx::follow_previous_kernel();
 
@@ -29,7 +31,7 @@ template <class Config> struct Step {
     float value[kWidth], context[kWidth] = {};
     UNROLL for (int j = 0; j < kWidth; ++j) value[j] = p.value.from({batch, head, 0, column}).read(0, j);
 
-    KEEP_ROLLED for (int row = row_slice * p.slice_rows + threadIdx.x / p.lanes; row < end; row += kInFlight * row_step) {
+    KEEP_ROLLED for (int row = row_slice * p.slice_rows + thread.rest; row < end; row += kInFlight * row_step) {
       Vector<float> states[kInFlight];
       float query[kInFlight], key[kInFlight];
       p.state.from({batch, head, row, column}).read_vectors(states, row_step);

@@ -24,16 +24,16 @@ enum class DecayTerms : int {
 enum SweepInput : int { kQueries, kKeys, kValues, kPartner };
 
 // A pass is cut into slices of its state, one to a block. Depth slices give partial outputs, which lie along
-// the head dimension.
+// the head dimension. A short pass may be cut along time too: a block then forms the outputs of `slice_chunks`
+// chunks, and carries the state through those before them by itself.
 template <class Element> struct SweepJob {
   TiledMatrix<Element> inputs[4], output;
   Matrix<float> entering, leaving;
   Matrix<float> final_adjoint;  // the gradient of the leaving state, for DecayTerms::kWithCarry
   Matrix<float> decay_shares;
-  int depth_slices, width_slices, reverse, adds_to_output, include_current;
+  Divisor depth_slices, width_slices;
+  int slice_chunks, reverse, adds_to_output, include_current;
   DecayTerms decay_terms;
-
-  INLINE int blocks() const { return depth_slices * width_slices; }
 };
 
 // Direction and decay terms are chosen at run time: neighbouring multiprocessors share an instruction cache,
@@ -67,9 +67,11 @@ struct Sweep {
 
   const SweepJob<Element>& job;
   const Timeline& timeline;
-  const Segment segment;
+  Segment segment;
   const bool has_carry_term, has_terms;
-  const int slice, depth_slice, first_width;
+  const int slice;
+  int depth_slice, first_width, first_output;
+  bool ends_segment;
   SharedArena arena;
   ChunkPowers& powers;
   const InputRing<DepthTile, kDepthStages> queries, keys;
@@ -82,12 +84,18 @@ struct Sweep {
       : job(job), timeline(timeline), segment(timeline, unit, job.reverse),
         has_carry_term(kMayHaveTerms && job.decay_terms == DecayTerms::kWithCarry),
         has_terms(kMayHaveTerms && job.decay_terms != DecayTerms::kNone),
-        slice(slice), depth_slice(u32(slice) / job.width_slices), first_width(u32(slice) % job.width_slices * kWidth),
-        powers(*arena.take_small<ChunkPowers>()),
+        slice(slice), powers(*arena.take_small<ChunkPowers>()),
         queries(arena, kFillers, has_carry_term || !kLoadsKeys ? 2 : 1),
         keys(kLoadsKeys ? decltype(keys)(arena, kFillers, 2) : queries),
         values(arena, kFillers, 2),
-        partner(partner_ring()), states(arena, kWarpgroupWarps, 1), loader(arena) {}
+        partner(partner_ring()), states(arena, kWarpgroupWarps, 1), loader(arena) {
+    FlatIndex flat{u32(slice)};
+    first_width = flat.take(job.width_slices) * kWidth;
+    depth_slice = flat.take(job.depth_slices);
+    first_output = kMayHaveTerms ? 0 : flat.rest * job.slice_chunks;
+    ends_segment = kMayHaveTerms || first_output + job.slice_chunks >= segment.chunks;
+    if (!ends_segment) segment.chunks = first_output + job.slice_chunks;
+  }
 
   INLINE void run() {
     begin_work();
@@ -102,7 +110,6 @@ struct Sweep {
       carry_state();
     } else {
       ptx::set_register_count<kOutputRegisters>();
-      if constexpr (Format::kParts > 1) prefetch_first_chunk();
       powers.fill(decay_of(timeline.decay, segment.head), segment.reverse, job.include_current);
       form_outputs();
     }
@@ -117,7 +124,7 @@ struct Sweep {
   static INLINE void wait_for_powers() { ptx::sync_threads(1, 2 * kWarpgroupThreads); }
 
   INLINE void write_share(int warpgroup, float share) const {
-    const int block = (segment.batch * timeline.segments + segment.index) * job.blocks() + slice;
+    const int block = (segment.batch * timeline.segments + segment.index) * job.depth_slices * job.width_slices + slice;
     if (has_terms) write_decay_share(job.decay_shares, (2 * block + warpgroup) * kWarpgroupWarps, segment.head, share);
   }
 
@@ -145,14 +152,6 @@ struct Sweep {
     return step < kValues && !has_carry_term ? step ^ 1 : step;
   }
 
-  INLINE void prefetch_first_chunk() const {
-    KEEP_ROLLED for (int input = 0; input < 4; ++input) {
-      KEEP_ROLLED for (int panel = 0; panel < panels(input) && is_loaded(input); ++panel) {
-        prefetch<typename Loader::Square>(job.inputs[input], tokens(0, input, panel));
-      }
-    }
-  }
-
   // Splitting takes much code, so the loops stay rolled and one copy serves every square of every input.
   INLINE void load_squares() {
     KEEP_ROLLED for (int turn = 0;; ++turn) {
@@ -176,6 +175,7 @@ struct Sweep {
   INLINE void carry_state() const {
     // The tangent is the state's derivative by the carry factor of this segment's whole chunks.
     Accumulator<kDepth> state[kBands], tangent[kBands];
+    const bool leaves = ends_segment && job.leaving.exists();
     float share = 0.f;
     UNROLL for (int band = 0; band < kBands; ++band) {
       state[band].read(job.entering, band_position(band));
@@ -183,10 +183,7 @@ struct Sweep {
     }
     wait_for_powers();
     KEEP_ROLLED for (int turn = 0; turn < segment.chunks; ++turn) {
-      states.vacancy(turn).wait();
-      UNROLL for (int band = 0; band < kBands; ++band) write_tile(states[turn], band * kTileRows, state[band]);
-      ptx::fence_shared_stores();
-      states.vacancy(turn).publish();
+      if (turn >= first_output) publish_state(state, turn - first_output);
 
       const bool is_last = turn + 1 == segment.chunks;
       values.wait_until_full(turn);
@@ -195,7 +192,7 @@ struct Sweep {
         if (is_last) break;
         advance_tangent(tangent, state);
       }
-      if (is_last && !job.leaving.exists()) break;
+      if (is_last && !leaves) break;
 
       UNROLL for (int band = 0; band < kBands; ++band) {
         start_state_update<kRefined>(state[band], keys, values[turn], band * kTileRows, powers, segment, turn);
@@ -204,10 +201,17 @@ struct Sweep {
       keys.release(turn);
       values.release(turn);
     }
-    UNROLL for (int band = 0; band < kBands; ++band) state[band].write(job.leaving, band_position(band));
+    UNROLL for (int band = 0; band < kBands && leaves; ++band) state[band].write(job.leaving, band_position(band));
     share *= powers.slope.across(kChunk);
     if (has_carry_term && job.final_adjoint.exists()) share += final_carry_term(tangent, state);
     write_share(0, share);
+  }
+
+  INLINE void publish_state(const Accumulator<kDepth> (&state)[kBands], int state_turn) const {
+    states.vacancy(state_turn).wait();
+    UNROLL for (int band = 0; band < kBands; ++band) write_tile(states[state_turn], band * kTileRows, state[band]);
+    ptx::fence_shared_stores();
+    states.vacancy(state_turn).publish();
   }
 
   // The product of the leaving state's derivative and its gradient, from the arrays before the last chunk.
@@ -253,11 +257,21 @@ struct Sweep {
     }
   }
 
+  template <class Inputs> static INLINE void pass_over(const Inputs& inputs, int turn) {
+    inputs.wait_until_full(turn);
+    inputs.release(turn);
+  }
+
   INLINE void form_outputs() {
     Writer writer(arena);
     float share = 0.f;
     wait_for_powers();
-    KEEP_ROLLED for (int turn = 0; turn < segment.chunks; ++turn) {
+    KEEP_ROLLED for (int turn = 0; turn < first_output; ++turn) {
+      pass_over(queries, turn);
+      if constexpr (kLoadsKeys) pass_over(keys, turn);
+      pass_over(values, turn);
+    }
+    KEEP_ROLLED for (int turn = first_output; turn < segment.chunks; ++turn) {
       const Chunk chunk = segment.chunk(turn);
       Accumulator<kChunk> scores, pairs;
       Accumulator<kWidth> output;
@@ -272,7 +286,7 @@ struct Sweep {
       queries.wait_until_full(turn);
       if constexpr (kLoadsKeys) keys.wait_until_full(turn);
       start_product(scores, rows_of(queries[turn]), rows_of(keys[turn]));
-      states.wait_until_full(turn);
+      states.wait_until_full(turn - first_output);
       start_product(output, rows_of(queries[turn]), rows_of(states[turn]));
 
       finish_products<1>(scores);
@@ -281,20 +295,23 @@ struct Sweep {
       const auto weights = masked_fragments(scores);
       finish_products(output);
       queries.release(turn);
-      states.release(turn);
+      states.release(turn - first_output);
       wait_for_width_inputs(turn);
       if (has_terms) share += state_term(output, turn, chunk.length);
 
       const float* reading = powers.value.by_distance(segment.reverse, chunk.length) + thread_row();
       const float row_weights[2] = {reading[0], reading[8]};
-      start_merged_product(output, weights, columns_of(values[turn]), [&](int i, float from_state, float from_chunk) INLINE_LAMBDA {
-        return fmaf(from_state, row_weights[row_half(i)], from_chunk);
-      });
-      finish_products(output);
-      values.release(turn);
-      if (job.output.matrix.exists()) {
-        const Position at{segment.batch, depth_slice * timeline.heads + segment.head, chunk.first, first_width};
-        writer.write(job.output, at, output, job.adds_to_output);
+      // A split product takes a panel at a time anyway, and each panel's store then overlaps the next product.
+      constexpr int kPiece = Format::kParts == 1 ? kWidth : kPanel;
+      UNROLL for (int first = 0; first < kWidth; first += kPiece) {
+        Accumulator<kPiece> piece = output.template columns<kPiece>(first);
+        start_merged_product(piece, weights, columns_of(values[turn], first), [&](int i, float from_state, float from_chunk) INLINE_LAMBDA {
+          return fmaf(from_state, row_weights[row_half(i)], from_chunk);
+        });
+        finish_products(piece);
+        if (first + kPiece == kWidth) values.release(turn);
+        const Position at{segment.batch, depth_slice * timeline.heads + segment.head, chunk.first, first_width + first};
+        if (job.output.matrix.exists()) writer.write(job.output, at, piece, job.adds_to_output);
       }
     }
     write_share(1, share);

@@ -12,7 +12,8 @@ template <class Config> struct SweepBackward {
   struct Params {
     SweepJob<Element> jobs[3];
     Timeline timeline;
-    int key_start, value_start, blocks;  // among one head's blocks
+    int key_start, value_start;  // among the blocks of one head's segment
+    Divisor blocks;
   };
 
   using LatentPass = Sweep<Element, Config::kLatentPassDepth, Config::kLatentPassWidth, true, Config::kGradDecay,
