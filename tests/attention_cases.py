@@ -1,0 +1,175 @@
+"""Dense, paged and MLA attention problems, their inputs and the accuracy rule, on NumPy arrays alone."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from tests.recurrent_cases import DTYPES, _locate_fault
+from warpmark_bench.errors import allowed_error, relative_error
+from warpmark_bench.workloads import attention_reference
+from warpmark_bench.workloads.attention_reference import PlanArguments
+
+# Keyword arguments of the public function, except that "plan" holds what `wm.PagePlan(*plan)` is built from.
+Inputs = dict[str, Any]
+# "output" and "lse".
+Results = dict[str, Any]
+
+SPARE_PAGES = 2
+
+
+@dataclass(frozen=True, kw_only=True)
+class Problem:
+    heads: int = 2
+    key_heads: int = 1
+    key_width: int = 40
+    value_width: int = 56
+    dtype: str = "bfloat16"
+    causal: bool = True
+    scale: float | None = None
+
+    def but(self, **changes: Any) -> Self:
+        return replace(self, **changes)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dense(Problem):
+    batch: int = 1
+    rows: int
+    length: int
+    key_range: tuple[tuple[int, int], ...] | None = None  # Keys and values outside it are NaN.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Paged(Problem):
+    """With a rope width it is MLA, which has one key head and the key's width for the value."""
+
+    lengths: tuple[int, ...]
+    rows: int | tuple[int, ...]  # Each sequence's rows are its last positions, which repeat if they are too few.
+    page_size: int = 16
+    shared_pages: int = 0  # Every sequence starts with the same ones.
+    shuffled_rows: bool = False
+    rope_width: int = 0
+
+
+def make_inputs(problem: Dense | Paged, seed: int = 0) -> Inputs:
+    """Normal inputs, so the scores have unit variance at the default scale."""
+    if isinstance(problem, Paged):
+        return make_paged_inputs(problem, make_plan(problem, seed), seed)
+    generator, keys = np.random.default_rng(seed), (problem.batch, problem.key_heads, problem.length)
+    query = _normal(generator, (problem.batch, problem.heads, problem.rows, problem.key_width), problem)
+    key, value = (_normal(generator, (*keys, width), problem) for width in (problem.key_width, problem.value_width))
+    key_range = None if problem.key_range is None else np.array(problem.key_range, np.int32).reshape(-1, 2)
+    for index, (start, end) in enumerate(problem.key_range or ()):
+        outside = (np.arange(problem.length) < start) | (np.arange(problem.length) >= end)
+        key[index, :, outside] = value[index, :, outside] = np.nan
+    options = {"causal": problem.causal, "scale": problem.scale, "key_range": key_range}
+    return {"query": query, "key": key, "value": value} | options
+
+
+def make_plan(problem: Paged, seed: int = 0) -> PlanArguments:
+    """Ragged tables of shuffled pages. Page 0 is spare, so that a read through a zeroed index finds NaN."""
+    generator = np.random.default_rng(seed)
+    needed = [-(-length // problem.page_size) for length in problem.lengths]
+    own = [max(count - problem.shared_pages, 0) for count in needed]
+    page_count = problem.shared_pages + sum(own) + SPARE_PAGES
+    shared, *private = np.split(1 + generator.permutation(page_count - 1), np.cumsum([problem.shared_pages, *own]))
+    tables = [[*shared[:count].tolist(), *pages.tolist()] for count, pages in zip(needed, private, strict=False)]
+
+    row_counts = np.broadcast_to(np.asarray(problem.rows, np.int64), len(problem.lengths))
+    sequence_ids = np.repeat(np.arange(len(row_counts)), row_counts)
+    from_end = np.arange(len(sequence_ids)) - np.cumsum(row_counts)[sequence_ids]
+    positions = from_end % np.maximum(np.array(problem.lengths, np.int64), 1)[sequence_ids]
+    order = generator.permutation(len(positions)) if problem.shuffled_rows else slice(None)
+    return PlanArguments(
+        problem.page_size, page_count, tables, list(problem.lengths), sequence_ids[order], positions[order]
+    )
+
+
+def make_paged_inputs(problem: Paged, plan: PlanArguments, seed: int = 0) -> Inputs:
+    """The problem's heads, widths and options on any plan, with NaN in every slot that holds no token."""
+    generator, is_live = np.random.default_rng(seed), live_slots(plan)
+
+    def query(width: int) -> np.ndarray:
+        return _normal(generator, (len(plan.positions), problem.heads, width), problem)
+
+    def cache(heads: int, width: int) -> np.ndarray:
+        array = np.full((*is_live.shape, heads, width), np.nan, DTYPES[problem.dtype])
+        array[is_live] = _normal(generator, (np.count_nonzero(is_live), heads, width), problem)
+        return array
+
+    options = {"plan": plan, "causal": problem.causal, "scale": problem.scale}
+    if not problem.rope_width:
+        return {
+            "query": query(problem.key_width),
+            "key_cache": cache(problem.key_heads, problem.key_width),
+            "value_cache": cache(problem.key_heads, problem.value_width),
+        } | options
+    if problem.scale is None:
+        options["scale"] = (problem.key_width + problem.rope_width) ** -0.5
+    return {
+        "query": query(problem.key_width),
+        "query_rope": query(problem.rope_width),
+        "latent_cache": cache(1, problem.key_width),
+        "rope_cache": cache(1, problem.rope_width),
+    } | options
+
+
+def live_slots(plan: PlanArguments) -> np.ndarray:
+    """[pages, page_size]: whether some sequence has a token there."""
+    is_live = np.zeros(plan.page_count * plan.page_size, bool)
+    for sequence in range(len(plan.lengths)):
+        is_live[plan.slots(sequence)] = True
+    return is_live.reshape(plan.page_count, plan.page_size)
+
+
+def operation_of(inputs: Inputs) -> str:
+    """The name of the function that takes these inputs, in warpmark and among the references."""
+    if "plan" not in inputs:
+        return "attention"
+    return "paged_mla" if "latent_cache" in inputs else "paged_attention"
+
+
+def reference(inputs: Inputs, plain: bool = False) -> Results:
+    return getattr(attention_reference, operation_of(inputs))(**inputs, plain=plain)
+
+
+def assert_accurate(results: Results, inputs: Inputs) -> None:
+    """Hold the output and the lse to their types, their shapes and the accuracy rule, and report every fault."""
+    input_type, expected = inputs["query"].dtype.name, reference(inputs)
+    forms = {name: (array.shape, array.dtype.name) for name, array in results.items()}
+    expected_forms = {"output": (expected["output"].shape, input_type), "lse": (expected["lse"].shape, "float32")}
+    assert forms == expected_forms, f"the results are {forms}, expected {expected_forms}"
+
+    sees_nothing = np.isneginf(expected["lse"])
+    unseeing_faults = {
+        "an output other than zeros": (results["output"].astype(np.float32) != 0).any(-1) & sees_nothing,
+        "an lse other than -inf": ~np.isneginf(results["lse"]) & sees_nothing,
+    }
+    faults = [
+        f"{is_wrong.sum()} rows that see nothing have {what}, the first at {np.argwhere(is_wrong)[0].tolist()}"
+        for what, is_wrong in unseeing_faults.items()
+        if is_wrong.any()
+    ]
+
+    def comparable(arrays: Results) -> Results:
+        return arrays | {"lse": np.where(sees_nothing, 0, arrays["lse"])}
+
+    results, expected = comparable(results), comparable(expected)
+    errors = {name: relative_error(results[name], expected[name]) for name in expected}
+    if not faults and all(error < allowed_error(input_type) for error in errors.values()):
+        return
+    with np.errstate(all="ignore"):  # The plain formula may overflow, and then it earns no allowance.
+        plain = comparable(reference(inputs, plain=True))
+        plain_errors = {name: relative_error(plain[name], expected[name]) for name in expected}
+    table = []
+    for name, error in errors.items():
+        allowed = allowed_error(input_type, plain_errors[name])
+        table.append(f"{name:6} error {error:.2e}  allowed {allowed:.2e}  plain {plain_errors[name]:.2e}")
+        if not error <= allowed:
+            faults.append(f"{name} is past the rule for {input_type}, {_locate_fault(results[name], expected[name])}")
+    assert not faults, "\n".join([*faults, *table])
+
+
+def _normal(generator: np.random.Generator, shape: tuple[int, ...], problem: Problem) -> np.ndarray:
+    return generator.standard_normal(shape, np.float32).astype(DTYPES[problem.dtype])
