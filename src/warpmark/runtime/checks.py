@@ -10,6 +10,12 @@ from warpmark.runtime.views import ITEM_BYTES, View
 MAX_EXTENT = 2**31 - 2**16  # kernels count along one dimension in 32 bits, and look a tile past its end
 
 
+def required(views: Mapping[str, View], name: str) -> View:
+    if name not in views:
+        raise TypeError(f"{name} is None; expected a CUDA array")
+    return views[name]
+
+
 def require_float(view: View) -> None:
     if view.dtype not in ITEM_BYTES:
         raise TypeError(f"{view.buffer} has type {view.dtype}; expected float32, float16 or bfloat16")

@@ -1,0 +1,1 @@
+"""Softmax attention: dense, over a paged cache, and MLA."""

@@ -1,0 +1,96 @@
+"""Splits and orders tiles so that the multiprocessors finish together.
+
+Time is counted in blocks of keys. An item runs once for each of `copies` key heads and value slices, and each run
+goes to the multiprocessor that falls idle first.
+"""
+
+import numpy as np
+
+ITEM_COST = 1  # loading the query and storing the result
+MERGE_COST = 2
+_SLOTS_PER_MULTIPROCESSOR = 4
+_SATURATING_SHARE = 0.76  # of the multiprocessors, which reads memory as fast as all of them do
+_TOLERANCE = 1.04  # a smaller gain is within the error of these estimates
+_ROUNDS_OF_PIECES = (1, 1.5, 2, 3, 4)
+_SORTED_ROUNDS = 2
+
+
+def most_slots(copies: int, multiprocessors: int) -> int:
+    return _SLOTS_PER_MULTIPROCESSOR * multiprocessors // copies
+
+
+def _finish_times(costs: np.ndarray, copies: int, multiprocessors: int) -> np.ndarray:
+    """Estimates when each run ends, for costs in falling order.
+
+    Dealing runs out in turn is exact for equal costs. For others, a run starts at the latest when the work before it
+    would end if it were spread evenly.
+    """
+    count = len(costs) * copies
+    runs = np.zeros(count + -count % multiprocessors)
+    runs[:count] = costs.repeat(copies)
+    in_turn = runs.reshape(-1, multiprocessors).cumsum(axis=0).ravel()
+    spread = runs + (runs.cumsum() - runs) / multiprocessors
+    finish: np.ndarray = np.minimum(in_turn, spread)[:count]
+    return finish
+
+
+def choose_pieces(blocks: np.ndarray, copies: int, multiprocessors: int, is_memory_bound: bool) -> np.ndarray:
+    """Into how many pieces to cut each tile's keys. Only tiles that would keep the others waiting are cut."""
+    pieces = np.ones_like(blocks)
+    slots = most_slots(copies, multiprocessors)
+    if slots < 2 or not len(blocks):
+        return pieces
+    even_time = (int(blocks.sum()) + ITEM_COST * len(blocks)) * copies / multiprocessors
+    good_enough = _TOLERANCE * (even_time + MERGE_COST)
+    if even_time + blocks.max() + ITEM_COST <= good_enough:
+        return pieces
+    order = np.argsort(-blocks, kind="stable")
+    finish = _finish_times(blocks[order] + ITEM_COST, copies, multiprocessors)
+    whole_time = finish.max()
+    busy_to_the_end = np.count_nonzero(finish * _TOLERANCE >= whole_time)
+    if whole_time <= good_enough or (is_memory_bound and busy_to_the_end >= _SATURATING_SHARE * multiprocessors):
+        return pieces
+
+    late = order[finish[copies - 1 :: copies] > even_time]
+    late_blocks, other_blocks = blocks[late], np.delete(blocks, late)
+    best_time = whole_time / _TOLERANCE
+    for cuts in _candidates(late_blocks, copies, multiprocessors):
+        if cuts[cuts > 1].sum() <= slots:
+            costs = np.concatenate([other_blocks, (-(-late_blocks // cuts)).repeat(cuts)]) + ITEM_COST
+            time = _finish_times(np.sort(costs)[::-1], copies, multiprocessors).max() + MERGE_COST
+            if time < best_time:
+                best_time, pieces[late] = time, cuts
+    return pieces
+
+
+def _candidates(blocks: np.ndarray, copies: int, multiprocessors: int) -> np.ndarray:
+    """For each number of rounds, the finest cuts whose pieces fill no more than those."""
+    room = np.maximum(np.array(_ROUNDS_OF_PIECES) * multiprocessors // copies, 1).astype(np.int64)
+    # The longest piece is bisected for. Rounding up adds less than one piece to each tile.
+    total, longest = int(blocks.sum()), max(int(blocks.max()), 1)
+    high = np.clip(-(-total // np.maximum(room - len(blocks) + 1, 1)), 1, longest)
+    low = np.clip(-(-total // room), 1, high)
+    while (low < high).any():
+        middle = (low + high) // 2
+        fits = (-(-blocks // middle[:, None])).sum(axis=1) <= room
+        low, high = np.where(fits, low, np.minimum(middle + 1, high)), np.where(fits, middle, high)
+    limits = np.array(sorted(set(high.tolist()), reverse=True))
+    cuts: np.ndarray = np.maximum(-(-blocks // limits[:, None]), 1)
+    return cuts
+
+
+def running_order(blocks: np.ndarray, sequences: np.ndarray, copies: int, multiprocessors: int) -> np.ndarray:
+    """Heavy items go first, but a sequence's items stay together, so that they find its keys in L2.
+
+    The last rounds go by weight alone, since they decide how evenly the work ends. `sequences` is sorted.
+    """
+    starts = np.flatnonzero(np.concatenate([[True], sequences[1:] != sequences[:-1]]))
+    if len(starts) >= len(blocks):
+        return np.argsort(-blocks, kind="stable")
+    heaviest = np.maximum.reduceat(blocks, starts).repeat(np.diff(starts, append=len(blocks)))
+    order = np.lexsort((-blocks, sequences, -heaviest))
+    costs = blocks[order] + ITEM_COST
+    remaining = costs[::-1].cumsum()[::-1] * copies
+    last = np.argmax(remaining <= max(_SORTED_ROUNDS * multiprocessors, copies) * costs)
+    order[last:] = order[last:][np.argsort(-costs[last:], kind="stable")]
+    return order

@@ -1,0 +1,114 @@
+"""Lays out the parts of a plan that kernels read: its tables, its append targets and its work lists.
+
+Launches depend on a part's layout alone. A plan's layouts are rounded up, so that the next step's plan usually has
+the same, and a PlanBuffer's follow from its limits.
+"""
+
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import numpy as np
+
+from warpmark.flash.balance import most_slots
+from warpmark.flash.page_plan import PagePlan
+from warpmark.flash.targets import row_targets
+from warpmark.flash.work_list import ENTRY_WORDS, Geometry, build_work_list
+from warpmark.runtime.views import View, divide_up, round_up
+
+TABLES, TARGETS, WORK = "page tables", "append targets", "work list"
+PartKey = str | Geometry  # TABLES, TARGETS, or the geometry of a work list
+
+_ROWS_PER_ENTRY = ENTRY_WORDS // 2
+_ENTRY_BYTES = 4 * ENTRY_WORDS
+_TABLE_GRANULE = 16
+
+
+class Limits(NamedTuple):
+    max_rows: int
+    max_sequences: int
+    max_length: int
+
+
+class Part(NamedTuple):
+    """int32 `values`, which go into the top left corner of a device matrix of shape `room`."""
+
+    buffer: str
+    values: np.ndarray
+    room: tuple[int, int]
+    layout: Hashable
+
+    def padded(self) -> np.ndarray:
+        """The matrix as a kernel finds it, with a page that cannot exist wherever nothing was written."""
+        matrix = np.full(self.room, np.iinfo(np.int32).max, np.int32)
+        matrix[: len(self.values), : self.values.shape[1]] = self.values
+        return matrix
+
+
+def matrix_view(buffer: str, shape: tuple[int, int], offset_bytes: int = 0) -> View:
+    return View.contiguous(buffer, "int32", (1, 1, *shape), offset_bytes)
+
+
+class WorkLayout(NamedTuple):
+    """The capacities of a work list, whose items, merges and rows follow each other in one buffer."""
+
+    rows: int
+    items: int
+    merges: int
+    slots: int
+    may_queue: bool
+
+    def views(self) -> tuple[View, View, View | None]:
+        """The rows, the items and the merges."""
+        merges = matrix_view(WORK, (self.merges, ENTRY_WORDS), self.items * _ENTRY_BYTES)
+        return (
+            matrix_view(WORK, (self.rows, 2), (self.items + self.merges) * _ENTRY_BYTES),
+            matrix_view(WORK, (self.items, ENTRY_WORDS)),
+            merges if self.merges else None,
+        )
+
+
+def _rounded(count: int, granule: int = 1) -> int:
+    """At most a quarter more, once past the granule."""
+    return round_up(count, max(granule, 1 << max(count.bit_length() - 3, 0)))
+
+
+def build_part(plan: PagePlan, key: PartKey, limits: Limits | None = None) -> Part:
+    row_count = limits.max_rows if limits else plan.row_count
+    if isinstance(key, Geometry):
+        return _work_part(plan, key, row_count, limits)
+    if key == TARGETS:
+        return Part(TARGETS, row_targets(plan, row_count), (row_count, 2), (row_count, 2))
+    shape = (limits.max_sequences, divide_up(limits.max_length, plan.page_size)) if limits else plan.tables.shape
+    sequences, width = (_rounded(max(size, 1), _TABLE_GRANULE) for size in shape)
+    return Part(TABLES, plan.tables, (sequences, width), (sequences, width))
+
+
+def _work_part(plan: PagePlan, geometry: Geometry, row_count: int, limits: Limits | None) -> Part:
+    rows, items, merges, slots = build_work_list(plan, geometry, row_count)
+    one_round = geometry.multiprocessors // geometry.copies
+    if limits:
+        item_room, merge_room, slot_room = _room_within(limits, geometry)
+    else:
+        item_room, merge_room = _rounded(len(items)), _rounded(len(merges))
+        slot_room = min(_rounded(slots), most_slots(geometry.copies, geometry.multiprocessors))
+        if len(items) <= one_round:
+            item_room = min(item_room, one_round)
+    layout = WorkLayout(row_count, item_room, merge_room, slot_room, may_queue=item_room > one_round)
+    room = item_room + merge_room + divide_up(row_count, _ROWS_PER_ENTRY), ENTRY_WORDS
+    values = np.zeros(room, np.int32)
+    values[:item_room][: len(items)] = items
+    values[item_room : item_room + merge_room][: len(merges)] = merges
+    values[item_room + merge_room :].reshape(-1, 2)[:row_count] = rows
+    return Part(WORK, values, room, layout)
+
+
+def _room_within(limits: Limits, geometry: Geometry) -> tuple[int, int, int]:
+    """The most items, merges and slots of any plan within the limits."""
+    # Each sequence with rows may end in a partial tile, and so may the padding rows.
+    sequences = min(limits.max_sequences + 1, limits.max_rows)
+    tiles = (limits.max_rows * geometry.group + sequences * (geometry.tile_rows - 1)) // geometry.tile_rows
+    blocks = divide_up(limits.max_length, geometry.block_keys)
+    slots = min(most_slots(geometry.copies, geometry.multiprocessors), tiles * blocks)
+    if blocks < 2 or slots < 2:
+        return tiles, 0, 0
+    return tiles + slots - 1, min(tiles, slots // 2), slots

@@ -1,0 +1,97 @@
+"""Cuts a plan into the items that the paged kernel's blocks take one after another.
+
+The heads that share a key head are packed into rows: packed row m of a sequence is its sorted row m // group, with
+head m % group. A tile is a run of a sequence's packed rows, and an item is a tile with a range of keys.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from warpmark.flash.balance import choose_pieces, running_order
+from warpmark.flash.page_plan import PagePlan
+
+ENTRY_WORDS = 8
+_MEMORY_BOUND_ROWS = 64  # tiles no taller spend their time reading keys
+
+
+class Geometry(NamedTuple):
+    """All that a work list depends on besides its plan."""
+
+    tile_rows: int
+    block_keys: int
+    group: int  # heads to a key head
+    copies: int  # runs of each item: key heads times value slices
+    multiprocessors: int
+    causal: bool
+
+
+class WorkList(NamedTuple):
+    rows: np.ndarray  # query row, position; sorted by sequence, position and row
+    items: np.ndarray  # sequence, first_row, first_packed, packed_count, key_begin, key_end, shared_end, slot
+    merges: np.ndarray  # 0, first_row, first_packed, packed_count, first_slot, pieces, 0, 0
+    slots: int
+
+
+def _expand(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For members that come `counts` to an owner: each one's owner, and its place among that owner's."""
+    owners = np.arange(len(counts)).repeat(counts)
+    return owners, np.arange(len(owners)) - (counts.cumsum() - counts)[owners]
+
+
+def _entries(*columns: np.ndarray | int, count: int) -> np.ndarray:
+    entries = np.zeros((count, ENTRY_WORDS), np.int32)
+    for index, column in enumerate(columns):
+        entries[:, index] = column
+    return entries
+
+
+def _sorted_rows(plan: PagePlan, row_count: int) -> np.ndarray:
+    order = np.argsort(plan.sequence_ids.astype(np.int64) << 32 | plan.positions, kind="stable")
+    rows = np.zeros((row_count, 2), np.int32)
+    rows[: len(order), 0], rows[: len(order), 1] = order, plan.positions[order]
+    rows[len(order) :, 0] = np.arange(len(order), row_count)
+    return rows
+
+
+def build_work_list(plan: PagePlan, geometry: Geometry, row_count: int) -> WorkList:
+    """Rows from the plan's count up to `row_count` form one more sequence, which is empty."""
+    tile_rows, block_keys, group, copies, multiprocessors, causal = geometry
+    rows = _sorted_rows(plan, row_count)
+    sequence_rows = np.bincount(plan.sequence_ids, minlength=len(plan.lengths) + 1)
+    sequence_rows[-1] = row_count - plan.row_count
+
+    sequence, tile_index = _expand(-(-sequence_rows * group // tile_rows))
+    first_row = (sequence_rows.cumsum() - sequence_rows)[sequence]
+    first_packed = tile_index * tile_rows
+    packed_count = np.minimum(sequence_rows[sequence] * group - first_packed, tile_rows)
+    key_end = shared_end = np.concatenate([plan.lengths, [0]])[sequence]
+    if causal:
+        positions = rows[:, 1]
+        key_end = np.minimum(key_end, positions[first_row + (first_packed + packed_count - 1) // group] + 1)
+        shared_end = np.minimum(key_end, positions[first_row + first_packed // group] + 1)
+    items = _entries(sequence, first_row, first_packed, packed_count, 0, key_end, shared_end, -1, count=len(sequence))
+
+    blocks = -(-key_end // block_keys)
+    is_memory_bound = packed_count[blocks > 0].max(initial=0) <= _MEMORY_BOUND_ROWS
+    pieces = choose_pieces(blocks, copies, multiprocessors, is_memory_bound)
+    split = np.flatnonzero(pieces > 1)
+    merges, slots = items[:0], 0
+    if len(split):
+        slot_counts = pieces[split]
+        first_slot, slots = slot_counts.cumsum() - slot_counts, int(slot_counts.sum())
+        merges = _entries(0, *items[split, 1:4].T, first_slot, slot_counts, count=len(split))
+        items, blocks = _cut(items, blocks, pieces, block_keys)
+    return WorkList(rows, items[running_order(blocks, items[:, 0], copies, multiprocessors)], merges, slots)
+
+
+def _cut(tiles: np.ndarray, blocks: np.ndarray, pieces: np.ndarray, block_keys: int) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the items, with slots in the tiles' order, and the blocks of each."""
+    tile, piece = _expand(pieces)
+    items, blocks, pieces = tiles[tile], blocks[tile], pieces[tile]
+    begin, end = piece * blocks // pieces, (piece + 1) * blocks // pieces
+    items[:, 4] = begin * block_keys
+    items[:, 5:7] = np.minimum(items[:, 5:7], (end * block_keys)[:, None])
+    is_piece = pieces > 1
+    items[is_piece, 7] = np.arange(np.count_nonzero(is_piece))
+    return items, end - begin
