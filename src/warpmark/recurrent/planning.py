@@ -1,16 +1,16 @@
 """Checks a call's arrays and chooses its schedule: a pure function of layouts and a description of the GPU."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 from warpmark.recurrent import blocked, step, sweep
 from warpmark.recurrent.finish import ArraySum, finish
+from warpmark.recurrent.pieces import Cut, groups, plan_within
 from warpmark.recurrent.problem import Gradients, Problem, required, window
 from warpmark.recurrent.scan import scan
-from warpmark.recurrent.variants import CHUNK
 from warpmark.runtime.checks import require, result
 from warpmark.runtime.device import Gpu
 from warpmark.runtime.plan import SCRATCH_ALLOWANCE_BYTES, Plan
-from warpmark.runtime.views import View, divide_up, round_up
+from warpmark.runtime.views import View, divide_up
 
 FORWARD_OUTPUTS = "out[0] (context)", "out[1] (state)"
 _GRADIENT_AXES = {"query": "B,H,T,L", "value": "B,1 or H,T,E", "state": "B,H,L,E", "decay": "H", "key": "B,H,T,L"}
@@ -32,7 +32,7 @@ def plan_forward(gpu: Gpu, views: Mapping[str, View], saves: bool, include_curre
         problem,
         views,
         [context, final_state],
-        lambda plan, size: _forward(plan, problem, context, final_state, saves, size),
+        lambda plan, cut: _forward(plan, problem, context, final_state, saves, cut),
     )
 
 
@@ -56,7 +56,7 @@ def plan_backward(
     if grads.decay:
         problem, grads = problem.for_decay_gradient(), grads._replace(decay=grads.decay.along_heads())
     return _within_allowance(
-        gpu, problem, views, results, lambda plan, size: _backward(plan, problem, grads, is_saved, size)
+        gpu, problem, views, results, lambda plan, cut: _backward(plan, problem, grads, is_saved, cut)
     )
 
 
@@ -65,27 +65,23 @@ def _within_allowance(
     problem: Problem,
     views: Mapping[str, View],
     results: list[View | None],
-    build: Callable[[Plan, int], None],
+    build: Callable[[Plan, Cut], None],
 ) -> Plan:
-    """Most scratch grows with the length, so where it is too much, time is worked through in windows."""
-    arrays: Iterable[View] = {*views.values(), *filter(None, results)}
-    allowance = SCRATCH_ALLOWANCE_BYTES + sum(view.nbytes for view in arrays)
-    plans, size = list[Plan](), round_up(max(problem.length, 1), CHUNK)
-    while True:
+    def plan_for(cut: Cut) -> Plan:
         plan = Plan(gpu)
         plan.results = results
-        build(plan, size)
-        plans.append(plan)
-        if plan.sizes.total() <= allowance or size == CHUNK or len(plans) > 5:
-            return min(plans, key=lambda plan: plan.sizes.total())
-        size = round_up(divide_up(size, 2), CHUNK)
+        build(plan, cut)
+        return plan
+
+    array_bytes = sum(view.nbytes for view in {*views.values(), *filter(None, results)})
+    return plan_within(SCRATCH_ALLOWANCE_BYTES + array_bytes, problem, plan_for)
 
 
 def _is_empty(problem: Problem) -> bool:
     return 0 in (*problem.query.shape, problem.embedding)
 
 
-def _forward(plan: Plan, problem: Problem, context: View, final_state: View | None, saves: bool, size: int) -> None:
+def _forward(plan: Plan, problem: Problem, context: View, final_state: View | None, saves: bool, cut: Cut) -> None:
     if _is_empty(problem):
         finish(plan, [ArraySum(None, context)])
         finish(plan, [ArraySum(problem.state, final_state)] if final_state else [])
@@ -93,24 +89,58 @@ def _forward(plan: Plan, problem: Problem, context: View, final_state: View | No
     if problem.length == 1:
         step.forward(plan, problem, context, final_state)
         return
-    is_whole = size >= problem.length
-    carried = None if is_whole else final_state or plan.allocate("float32", problem.state_shape)
+    saves = saves and cut.is_whole(problem)
+    for group_plan, group in groups(plan, problem, cut):
+        group_state = final_state and group.of(final_state)
+        _forward_windows(group_plan, group.of_each(problem), group.of(context), group_state, saves, cut.length)
+
+
+def _forward_windows(
+    plan: Plan, problem: Problem, context: View, final_state: View | None, saves: bool, size: int
+) -> None:
+    carried = None if size >= problem.length else final_state or plan.allocate("float32", problem.state_shape)
     if carried:
         problem = problem._replace(may_update_in_place=True)
     for start in range(0, problem.length, size):
         part = problem.window(start, start + size, carried if start else problem.state)
         schedule = sweep if sweep.takes_forward(plan.gpu, part) else blocked
-        is_read_later = saves and is_whole and (schedule is sweep) == sweep.takes_backward(plan.gpu, part)
+        is_read_later = saves and (schedule is sweep) == sweep.takes_backward(plan.gpu, part)
         leaving = carried if start + size < problem.length else final_state
         with plan.reusing_scratch():
             schedule.forward(plan, part, window(context, start, start + size), leaving, is_read_later)
 
 
-def _backward(plan: Plan, problem: Problem, grads: Gradients, is_saved: bool, size: int) -> None:
+def _backward(plan: Plan, problem: Problem, grads: Gradients, is_saved: bool, cut: Cut) -> None:
     if _is_empty(problem):
         finish(plan, [ArraySum(None, total) for total in (grads.query, grads.value, grads.key) if total])
         finish(plan, [ArraySum(grads.final_state, grads.state)] if grads.state else [], grads.decay)
         return
+    is_saved = is_saved and cut.is_whole(problem)
+    # A gradient that several groups add to is written in parts, and summed at the end.
+    value_parts = decay_parts = None
+    if grads.value and grads.value.shape[1] == 1 and cut.heads < problem.heads:
+        value_parts = _parts(plan, "value parts", problem.dtype, problem.context_shape)
+    if grads.decay and cut.batch < problem.batch:
+        count = divide_up(problem.batch, cut.batch)
+        decay_parts = _parts(plan, "decay parts", "float32", (1, count * problem.heads, 1, 1))
+    for group_plan, group in groups(plan, problem, cut):
+        first = group.first_sequence // cut.batch * problem.heads
+        decay = decay_parts.sliced(1, first, first + problem.heads) if decay_parts else grads.decay
+        group_grads = group.of_each(grads._replace(value=value_parts or grads.value, decay=decay))
+        _backward_windows(group_plan, group.of_each(problem), group_grads, is_saved, cut.length)
+    for parts, total in ((value_parts, grads.value), (decay_parts, grads.decay)):
+        if parts and total:
+            finish(plan, [ArraySum(parts, total)])
+
+
+def _parts(plan: Plan, buffer: str, dtype: str, shape: tuple[int, ...]) -> View:
+    """Unpadded, so that the value's parts are never larger than the context's gradient."""
+    parts = View.contiguous(buffer, dtype, shape)
+    plan.reserve(buffer, parts.nbytes)
+    return parts
+
+
+def _backward_windows(plan: Plan, problem: Problem, grads: Gradients, is_saved: bool, size: int) -> None:
     parts = [problem.window(0, size, problem.state)]
     for start in range(size, problem.length, size):
         before, state = parts[-1], plan.allocate("float32", problem.state_shape)
@@ -130,6 +160,6 @@ def _backward(plan: Plan, problem: Problem, grads: Gradients, is_saved: bool, si
         schedule = sweep if sweep.takes_backward(plan.gpu, part) else blocked
         with plan.reusing_scratch():
             part_grads = Gradients(context, entering, query, value, leaving, grads.decay, key)
-            sums = schedule.backward(plan, part, part_grads, is_saved and len(parts) == 1)
+            sums = schedule.backward(plan, part, part_grads, is_saved)
             finish(plan, sums, None if index else grads.decay)
         entering = leaving
