@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -81,12 +81,14 @@ def compile_count() -> int:
     return len(_compiled)
 
 
-@cache
-def headers_digest(root: Path) -> bytes:
+def _read_headers_digest(root: Path) -> bytes:
     digest = hashlib.sha256()
     for header in sorted(root.rglob("*.cuh")):
         digest.update(header.relative_to(root).as_posix().encode() + b"\0" + header.read_bytes())
     return digest.digest()
+
+
+headers_digest = cache(_read_headers_digest)
 
 
 def _options(gpu: Gpu, **more: str) -> ProgramOptions:
@@ -100,8 +102,12 @@ def _open_cache(folder: Path) -> FileStreamProgramCache:
 
 
 def _disk_cache() -> FileStreamProgramCache:
-    user_cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-    return _open_cache(Path(os.environ.get("WARPMARK_CACHE_DIR") or user_cache / "warpmark"))
+    folder = os.environ.get("WARPMARK_CACHE_DIR")
+    if not folder:
+        folder = os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "warpmark")
+        if not os.path.isabs(folder):  # "~" stays as it is for a user with no home
+            raise FileNotFoundError(folder)
+    return _open_cache(Path(folder))
 
 
 def _encode(binary: Binary) -> bytes:
@@ -136,12 +142,18 @@ def compile_kernel(kernel: Kernel, gpu: Gpu) -> Binary:
     binary = Binary(bytes(cubin), log.getvalue(), time.perf_counter() - start)
     _compiled.append(kernel.name)
     with suppress(OSError):
-        _disk_cache()[key] = _encode(binary)
+        # A header edited since the key's digest was taken would file new code under the old key.
+        if _read_headers_digest(SOURCE_ROOT) == headers_digest(SOURCE_ROOT):
+            _disk_cache()[key] = _encode(binary)
     return binary
 
 
 def compile_kernels(kernels: Iterable[Kernel], gpu: Gpu) -> dict[Kernel, Binary]:
     """Compiles side by side."""
-    distinct = list(dict.fromkeys(kernels))
+    distinct, compile_one = list(dict.fromkeys(kernels)), partial(compile_kernel, gpu=gpu)
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        return dict(zip(distinct, pool.map(lambda kernel: compile_kernel(kernel, gpu), distinct), strict=True))
+        try:
+            binaries = pool.map(compile_one, distinct)
+        except RuntimeError:  # pools take no work once the main thread has ended, though other threads go on
+            binaries = map(compile_one, distinct)
+        return dict(zip(distinct, binaries, strict=True))
