@@ -2,11 +2,12 @@
 
 CuPy's pool knows nothing of graphs: it would hand a call's scratch to the next array, which a replay would then
 overwrite. The graph gets a user object instead. Its destructor runs on a driver thread, where Python must not, so it
-only posts a semaphore, and a later capture frees what has been posted.
+only posts a semaphore, and a later call frees what has been posted.
 """
 
 import ctypes
 import threading
+from typing import Any
 
 from cuda.bindings import driver
 
@@ -16,14 +17,23 @@ _SEMAPHORE_BYTES = 64  # above sizeof(sem_t) on every Linux ABI
 
 _libc = ctypes.CDLL(None)
 _libc.malloc.restype = ctypes.c_void_p
-_held: list[tuple[ctypes.c_void_p, object]] = []
+# One entry for each capture, however many calls it has, since later calls poll them all.
+_held: dict[int, tuple[ctypes.c_void_p, list[object]]] = {}
 _lock = threading.Lock()
 
 
 def hold_if_capturing(stream: int, owner: object) -> None:
     if not stream or not checked(driver.cuStreamIsCapturing(stream)):
         return
-    graph = driver.cuStreamGetCaptureInfo(stream)[3]
+    capture_id, graph = driver.cuStreamGetCaptureInfo(stream)[2:4]
+    release_finished()
+    with _lock:
+        if int(capture_id) not in _held:
+            _held[int(capture_id)] = _semaphore_posted_at_end_of(graph), []
+        _held[int(capture_id)][1].append(owner)
+
+
+def _semaphore_posted_at_end_of(graph: Any) -> ctypes.c_void_p:
     # Not Python's memory, because the driver may post it while the interpreter shuts down.
     semaphore = ctypes.c_void_p(_libc.malloc(_SEMAPHORE_BYTES))
     _libc.sem_init(semaphore, 0, 0)
@@ -32,9 +42,7 @@ def hold_if_capturing(stream: int, owner: object) -> None:
     user_object = checked(driver.cuUserObjectCreate(semaphore.value, destructor, 1, no_sync))
     move = driver.CUuserObjectRetain_flags.CU_GRAPH_USER_OBJECT_MOVE
     checked(driver.cuGraphRetainUserObject(graph, user_object, 1, move))
-    release_finished()
-    with _lock:
-        _held.append((semaphore, owner))
+    return semaphore
 
 
 def release_finished() -> None:
@@ -42,6 +50,7 @@ def release_finished() -> None:
     if not _held:
         return
     with _lock:
-        for index in reversed(range(len(_held))):
-            if _libc.sem_trywait(_held[index][0]) == 0:
-                _libc.free(_held.pop(index)[0])
+        for capture_id, (semaphore, _) in list(_held.items()):
+            if _libc.sem_trywait(semaphore) == 0:
+                del _held[capture_id]
+                _libc.free(semaphore)
