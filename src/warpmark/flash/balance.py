@@ -4,6 +4,9 @@ Time is counted in blocks of keys. An item runs once for each of `copies` key he
 goes to the multiprocessor that falls idle first.
 """
 
+import math
+from typing import NamedTuple
+
 import numpy as np
 
 ITEM_COST = 1  # loading the query and storing the result
@@ -34,40 +37,84 @@ def _finish_times(costs: np.ndarray, copies: int, multiprocessors: int) -> np.nd
     return finish
 
 
-def choose_pieces(blocks: np.ndarray, copies: int, multiprocessors: int, is_memory_bound: bool) -> np.ndarray:
-    """Into how many pieces to cut each tile's keys. Only tiles that would keep the others waiting are cut."""
-    pieces = np.ones_like(blocks)
+def expand(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For members that come `counts` to an owner: each one's owner, and its place among that owner's."""
+    owners = np.arange(len(counts)).repeat(counts)
+    return owners, np.arange(len(owners)) - (counts.cumsum() - counts)[owners]
+
+
+class Pieces(NamedTuple):
+    """Runs of blocks, sorted by tile and then by key."""
+
+    tile: np.ndarray
+    begin: np.ndarray
+    blocks: np.ndarray
+
+    def cut_evenly(self, counts: np.ndarray) -> "Pieces":
+        whole, place = expand(counts)
+        blocks, counts = self.blocks[whole], counts[whole]
+        begin, end = place * blocks // counts, (place + 1) * blocks // counts
+        return Pieces(self.tile[whole], self.begin[whole] + begin, end - begin)
+
+    def cut_at(self, limit: int) -> "Pieces":
+        whole, place = expand(np.maximum(-(-self.blocks // limit), 1))
+        begin = place * limit
+        return Pieces(self.tile[whole], self.begin[whole] + begin, np.minimum(self.blocks[whole] - begin, limit))
+
+
+def _even_time(blocks: np.ndarray, copies: int, multiprocessors: int) -> float:
+    return (int(blocks.sum()) + ITEM_COST * len(blocks)) * copies / multiprocessors
+
+
+def choose_pieces(blocks: np.ndarray, copies: int, multiprocessors: int, is_memory_bound: bool) -> Pieces | None:
+    """Cuts the keys of the tiles that would keep the others waiting. Returns None where that does not pay."""
     slots = most_slots(copies, multiprocessors)
     if slots < 2 or not len(blocks):
-        return pieces
-    even_time = (int(blocks.sum()) + ITEM_COST * len(blocks)) * copies / multiprocessors
+        return None
+    even_time, longest = _even_time(blocks, copies, multiprocessors), blocks.max()
     good_enough = _TOLERANCE * (even_time + MERGE_COST)
-    if even_time + blocks.max() + ITEM_COST <= good_enough:
-        return pieces
-    order = np.argsort(-blocks, kind="stable")
-    finish = _finish_times(blocks[order] + ITEM_COST, copies, multiprocessors)
+    if even_time + longest + ITEM_COST <= good_enough:
+        return None
+    finish = _finish_times(np.sort(blocks)[::-1] + ITEM_COST, copies, multiprocessors)
     whole_time = finish.max()
     busy_to_the_end = np.count_nonzero(finish * _TOLERANCE >= whole_time)
     if whole_time <= good_enough or (is_memory_bound and busy_to_the_end >= _SATURATING_SHARE * multiprocessors):
-        return pieces
+        return None
 
-    late = order[finish[copies - 1 :: copies] > even_time]
-    late_blocks, other_blocks = blocks[late], np.delete(blocks, late)
-    best_time = whole_time / _TOLERANCE
-    for cuts in _candidates(late_blocks, copies, multiprocessors):
-        if cuts[cuts > 1].sum() <= slots:
-            costs = np.concatenate([other_blocks, (-(-late_blocks // cuts)).repeat(cuts)]) + ITEM_COST
-            time = _finish_times(np.sort(costs)[::-1], copies, multiprocessors).max() + MERGE_COST
+    tiles = Pieces(np.arange(len(blocks)), np.zeros_like(blocks), blocks)
+    time, pieces = _cut_late_pieces(tiles, copies, multiprocessors)
+    if time > good_enough and longest > even_time >= 1:
+        # Pieces that fill a multiprocessor's whole share leave the slots to small ones, which even out the end.
+        other_time, other = _cut_late_pieces(tiles.cut_at(int(even_time)), copies, multiprocessors)
+        if other_time < time:
+            time, pieces = other_time, other
+    return pieces if time * _TOLERANCE < whole_time else None
+
+
+def _cut_late_pieces(pieces: Pieces, copies: int, multiprocessors: int) -> tuple[float, Pieces]:
+    """Returns the best time within the slots, which may be infinite, and its pieces."""
+    order = np.argsort(-pieces.blocks, kind="stable")
+    finish = _finish_times(pieces.blocks[order] + ITEM_COST, copies, multiprocessors)[copies - 1 :: copies]
+    late = order[finish > _TOLERANCE * _even_time(pieces.blocks, copies, multiprocessors) + ITEM_COST]
+    best_counts = np.ones_like(order)
+    best_time = math.inf
+    for cuts in _candidates(pieces.blocks[late], copies, multiprocessors):
+        counts = np.ones_like(order)
+        counts[late] = cuts
+        tile_counts = np.bincount(pieces.tile, counts)
+        if tile_counts[tile_counts > 1].sum() <= most_slots(copies, multiprocessors):
+            costs = np.sort((-(-pieces.blocks // counts)).repeat(counts))[::-1] + ITEM_COST
+            time = _finish_times(costs, copies, multiprocessors).max() + MERGE_COST
             if time < best_time:
-                best_time, pieces[late] = time, cuts
-    return pieces
+                best_time, best_counts = time, counts
+    return best_time, pieces.cut_evenly(best_counts)
 
 
 def _candidates(blocks: np.ndarray, copies: int, multiprocessors: int) -> np.ndarray:
     """For each number of rounds, the finest cuts whose pieces fill no more than those."""
     room = np.maximum(np.array(_ROUNDS_OF_PIECES) * multiprocessors // copies, 1).astype(np.int64)
     # The longest piece is bisected for. Rounding up adds less than one piece to each tile.
-    total, longest = int(blocks.sum()), max(int(blocks.max()), 1)
+    total, longest = int(blocks.sum()), max(int(blocks.max(initial=0)), 1)
     high = np.clip(-(-total // np.maximum(room - len(blocks) + 1, 1)), 1, longest)
     low = np.clip(-(-total // room), 1, high)
     while (low < high).any():

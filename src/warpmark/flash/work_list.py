@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from warpmark.flash.balance import choose_pieces, running_order
+from warpmark.flash.balance import Pieces, choose_pieces, expand, running_order
 from warpmark.flash.page_plan import PagePlan
 
 ENTRY_WORDS = 8
@@ -33,12 +33,6 @@ class WorkList(NamedTuple):
     slots: int
 
 
-def _expand(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For members that come `counts` to an owner: each one's owner, and its place among that owner's."""
-    owners = np.arange(len(counts)).repeat(counts)
-    return owners, np.arange(len(owners)) - (counts.cumsum() - counts)[owners]
-
-
 def _entries(*columns: np.ndarray | int, count: int) -> np.ndarray:
     entries = np.zeros((count, ENTRY_WORDS), np.int32)
     for index, column in enumerate(columns):
@@ -61,7 +55,7 @@ def build_work_list(plan: PagePlan, geometry: Geometry, row_count: int) -> WorkL
     sequence_rows = np.bincount(plan.sequence_ids, minlength=len(plan.lengths) + 1)
     sequence_rows[-1] = row_count - plan.row_count
 
-    sequence, tile_index = _expand(-(-sequence_rows * group // tile_rows))
+    sequence, tile_index = expand(-(-sequence_rows * group // tile_rows))
     first_row = (sequence_rows.cumsum() - sequence_rows)[sequence]
     first_packed = tile_index * tile_rows
     packed_count = np.minimum(sequence_rows[sequence] * group - first_packed, tile_rows)
@@ -75,23 +69,20 @@ def build_work_list(plan: PagePlan, geometry: Geometry, row_count: int) -> WorkL
     blocks = -(-key_end // block_keys)
     is_memory_bound = packed_count[blocks > 0].max(initial=0) <= _MEMORY_BOUND_ROWS
     pieces = choose_pieces(blocks, copies, multiprocessors, is_memory_bound)
-    split = np.flatnonzero(pieces > 1)
-    merges, slots = items[:0], 0
-    if len(split):
-        slot_counts = pieces[split]
-        first_slot, slots = slot_counts.cumsum() - slot_counts, int(slot_counts.sum())
-        merges = _entries(0, *items[split, 1:4].T, first_slot, slot_counts, count=len(split))
-        items, blocks = _cut(items, blocks, pieces, block_keys)
-    return WorkList(rows, items[running_order(blocks, items[:, 0], copies, multiprocessors)], merges, slots)
+    merges = items[:0]
+    if pieces:
+        (items, merges), blocks = _cut(items, pieces, block_keys), pieces.blocks
+    order = running_order(blocks, items[:, 0], copies, multiprocessors)
+    return WorkList(rows, items[order], merges, slots=int(merges[:, 5].sum()))
 
 
-def _cut(tiles: np.ndarray, blocks: np.ndarray, pieces: np.ndarray, block_keys: int) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the items, with slots in the tiles' order, and the blocks of each."""
-    tile, piece = _expand(pieces)
-    items, blocks, pieces = tiles[tile], blocks[tile], pieces[tile]
-    begin, end = piece * blocks // pieces, (piece + 1) * blocks // pieces
-    items[:, 4] = begin * block_keys
-    items[:, 5:7] = np.minimum(items[:, 5:7], (end * block_keys)[:, None])
-    is_piece = pieces > 1
-    items[is_piece, 7] = np.arange(np.count_nonzero(is_piece))
-    return items, end - begin
+def _cut(tiles: np.ndarray, pieces: Pieces, block_keys: int) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the items and the merges."""
+    items, counts = tiles[pieces.tile], np.bincount(pieces.tile)
+    items[:, 4] = pieces.begin * block_keys
+    items[:, 5:7] = np.minimum(items[:, 5:7], ((pieces.begin + pieces.blocks) * block_keys)[:, None])
+    is_split = counts > 1
+    slot_counts = counts[is_split]
+    items[is_split[pieces.tile], 7] = np.arange(slot_counts.sum())
+    first_slot = slot_counts.cumsum() - slot_counts
+    return items, _entries(0, *tiles[is_split, 1:4].T, first_slot, slot_counts, count=len(slot_counts))
