@@ -18,6 +18,7 @@ KERNELS = {
         "step",
         "finish",
     ],
+    "flash": ["attend", "merge", "reset_queue", "append"],
 }
 FIELDS = ("registers", "spill_bytes", "shared_bytes")
 

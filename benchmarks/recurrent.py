@@ -1,8 +1,9 @@
 """Recurrent attention. All the classes share the one `setup_cache`."""
 
+from warpmark_bench import series
 from warpmark_bench.errors import ELEMENTWISE_METRICS
 from warpmark_bench.first_call import CACHE_STATES
-from warpmark_bench.suite import Measurements, as_samples, names
+from warpmark_bench.suite import Measurements, names
 from warpmark_bench.timing import synchronize
 from warpmark_bench.workloads.recurrent import CASES, PASSES, RAMP_CASES, RESULTS, SEED_CASES
 
@@ -13,25 +14,9 @@ def setup_cache():
     return measured
 
 
-class Passes:
+class Passes(series.Passes):
     version = "1"
     params = (names(CASES), PASSES)
-    param_names = ("case", "pass")
-    unit = "seconds"
-
-    def setup(self, measured, case, pass_name):
-        self.result = measured.right_pass(case, pass_name)
-
-    def track_device_time(self, measured, case, pass_name):
-        return as_samples(self.result.timing.device)
-
-    def track_call_time(self, measured, case, pass_name):
-        return as_samples(self.result.timing.call)
-
-    def track_scratch_memory(self, measured, case, pass_name):
-        return self.result.scratch_bytes
-
-    track_scratch_memory.unit = "bytes"
 
 
 class SeedCalls:
@@ -66,17 +51,9 @@ class FirstCall:
         return self.seconds[cache_state]
 
 
-class Accuracy:
+class Accuracy(series.Accuracy):
     version = "1"
     params = (names(CASES + RAMP_CASES), RESULTS)
-    param_names = ("case", "result")
-    unit = "relative L2 error"
-
-    def setup(self, measured, case, result):
-        measured.require(case, result)
-
-    def track_error(self, measured, case, result):
-        return measured.error(case, result, "relative")
 
 
 class SeedAccuracy:

@@ -9,13 +9,13 @@ from tests.recurrent_cases import DTYPES, _locate_fault
 from warpmark_bench.errors import allowed_error, relative_error
 from warpmark_bench.workloads import attention_reference
 from warpmark_bench.workloads.attention_reference import PlanArguments
+from warpmark_bench.workloads.page_tables import shuffled_plan
 
 # Keyword arguments of the public function, except that "plan" holds what `wm.PagePlan(*plan)` is built from.
 Inputs = dict[str, Any]
 # "output" and "lse".
 Results = dict[str, Any]
-
-SPARE_PAGES = 2
+Shapes = dict[str, tuple[int, ...]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +39,18 @@ class Dense(Problem):
     length: int
     key_range: tuple[tuple[int, int], ...] | None = None  # Keys and values outside it are NaN.
 
+    def shapes(self) -> Shapes:
+        keys = self.batch, self.key_heads, self.length
+        return {
+            "query": (self.batch, self.heads, self.rows, self.key_width),
+            "key": (*keys, self.key_width),
+            "value": (*keys, self.value_width),
+        }
+
+    def options(self) -> Inputs:
+        key_range = None if self.key_range is None else np.array(self.key_range, np.int32).reshape(-1, 2)
+        return {"causal": self.causal, "scale": self.scale, "key_range": key_range}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Paged(Problem):
@@ -51,68 +63,61 @@ class Paged(Problem):
     shuffled_rows: bool = False
     rope_width: int = 0
 
+    def shapes(self, plan: PlanArguments) -> Shapes:
+        rows, slots = (len(plan.positions), self.heads), (plan.page_count, plan.page_size)
+        if self.rope_width:
+            return {
+                "query": (*rows, self.key_width),
+                "query_rope": (*rows, self.rope_width),
+                "latent_cache": (*slots, 1, self.key_width),
+                "rope_cache": (*slots, 1, self.rope_width),
+            }
+        return {
+            "query": (*rows, self.key_width),
+            "key_cache": (*slots, self.key_heads, self.key_width),
+            "value_cache": (*slots, self.key_heads, self.value_width),
+        }
+
+    def options(self) -> Inputs:
+        needs_scale = self.rope_width and self.scale is None
+        scale = (self.key_width + self.rope_width) ** -0.5 if needs_scale else self.scale
+        return {"causal": self.causal, "scale": scale}
+
 
 def make_inputs(problem: Dense | Paged, seed: int = 0) -> Inputs:
     """Normal inputs, so the scores have unit variance at the default scale."""
     if isinstance(problem, Paged):
         return make_paged_inputs(problem, make_plan(problem, seed), seed)
-    generator, keys = np.random.default_rng(seed), (problem.batch, problem.key_heads, problem.length)
-    query = _normal(generator, (problem.batch, problem.heads, problem.rows, problem.key_width), problem)
-    key, value = (_normal(generator, (*keys, width), problem) for width in (problem.key_width, problem.value_width))
-    key_range = None if problem.key_range is None else np.array(problem.key_range, np.int32).reshape(-1, 2)
+    generator = np.random.default_rng(seed)
+    arrays = {name: _normal(generator, shape, problem) for name, shape in problem.shapes().items()}
     for index, (start, end) in enumerate(problem.key_range or ()):
         outside = (np.arange(problem.length) < start) | (np.arange(problem.length) >= end)
-        key[index, :, outside] = value[index, :, outside] = np.nan
-    options = {"causal": problem.causal, "scale": problem.scale, "key_range": key_range}
-    return {"query": query, "key": key, "value": value} | options
+        arrays["key"][index, :, outside] = arrays["value"][index, :, outside] = np.nan
+    return arrays | problem.options()
 
 
 def make_plan(problem: Paged, seed: int = 0) -> PlanArguments:
-    """Ragged tables of shuffled pages. Page 0 is spare, so that a read through a zeroed index finds NaN."""
-    generator = np.random.default_rng(seed)
-    needed = [-(-length // problem.page_size) for length in problem.lengths]
-    own = [max(count - problem.shared_pages, 0) for count in needed]
-    page_count = problem.shared_pages + sum(own) + SPARE_PAGES
-    shared, *private = np.split(1 + generator.permutation(page_count - 1), np.cumsum([problem.shared_pages, *own]))
-    tables = [[*shared[:count].tolist(), *pages.tolist()] for count, pages in zip(needed, private, strict=False)]
-
-    row_counts = np.broadcast_to(np.asarray(problem.rows, np.int64), len(problem.lengths))
-    sequence_ids = np.repeat(np.arange(len(row_counts)), row_counts)
-    from_end = np.arange(len(sequence_ids)) - np.cumsum(row_counts)[sequence_ids]
-    positions = from_end % np.maximum(np.array(problem.lengths, np.int64), 1)[sequence_ids]
-    order = generator.permutation(len(positions)) if problem.shuffled_rows else slice(None)
-    return PlanArguments(
-        problem.page_size, page_count, tables, list(problem.lengths), sequence_ids[order], positions[order]
-    )
+    plan = shuffled_plan(problem.lengths, problem.rows, problem.page_size, problem.shared_pages, seed)
+    if not problem.shuffled_rows:
+        return plan
+    order = np.random.default_rng(seed).permutation(len(plan.positions))
+    return plan._replace(sequence_ids=plan.sequence_ids[order], positions=plan.positions[order])
 
 
 def make_paged_inputs(problem: Paged, plan: PlanArguments, seed: int = 0) -> Inputs:
     """The problem's heads, widths and options on any plan, with NaN in every slot that holds no token."""
     generator, is_live = np.random.default_rng(seed), live_slots(plan)
 
-    def query(width: int) -> np.ndarray:
-        return _normal(generator, (len(plan.positions), problem.heads, width), problem)
+    def draw(name: str, shape: tuple[int, ...]) -> np.ndarray:
+        if not name.endswith("cache"):
+            return _normal(generator, shape, problem)
+        cache = np.full(shape, np.nan, DTYPES[problem.dtype])
+        cache[is_live] = _normal(generator, (np.count_nonzero(is_live), *shape[2:]), problem)
+        return cache
 
-    def cache(heads: int, width: int) -> np.ndarray:
-        array = np.full((*is_live.shape, heads, width), np.nan, DTYPES[problem.dtype])
-        array[is_live] = _normal(generator, (np.count_nonzero(is_live), heads, width), problem)
-        return array
-
-    options = {"plan": plan, "causal": problem.causal, "scale": problem.scale}
-    if not problem.rope_width:
-        return {
-            "query": query(problem.key_width),
-            "key_cache": cache(problem.key_heads, problem.key_width),
-            "value_cache": cache(problem.key_heads, problem.value_width),
-        } | options
-    if problem.scale is None:
-        options["scale"] = (problem.key_width + problem.rope_width) ** -0.5
-    return {
-        "query": query(problem.key_width),
-        "query_rope": query(problem.rope_width),
-        "latent_cache": cache(1, problem.key_width),
-        "rope_cache": cache(1, problem.rope_width),
-    } | options
+    return (
+        {name: draw(name, shape) for name, shape in problem.shapes(plan).items()} | {"plan": plan} | problem.options()
+    )
 
 
 def live_slots(plan: PlanArguments) -> np.ndarray:

@@ -3,10 +3,13 @@
 from typing import Any, TypeAlias
 
 import cupy
+import ml_dtypes
 import numpy as np
 
 Array: TypeAlias = Any  # CuPy ships no type information
 Arrays: TypeAlias = dict[str, Array]
+
+TYPES = {"float32": np.float32, "float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
 
 
 def array_module(array: Array) -> Any:

@@ -41,9 +41,10 @@ class ProfileName(StrEnum):
 @app.command()
 def bench(
     names: Annotated[list[str] | None, typer.Argument(metavar="[FAMILY or CASE]...", show_default=False)] = None,
-    profile: Annotated[ProfileName, typer.Option(help="The smallest seed case, or every case.")] = ProfileName.compact,
+    profile: Annotated[ProfileName, typer.Option(help="A few small cases, or every case.")] = ProfileName.compact,
     peers: Annotated[
-        str | None, typer.Option(help="none, all, or some of baseline,torch,compiled,fla. Default: the profile's.")
+        str | None,
+        typer.Option(help="none, all, or some of baseline,torch,compiled,fla,flashinfer. Default: the profile's."),
     ] = None,
     warmup: Annotated[int | None, typer.Option(min=0, help="Untimed calls first. Default: the profile's.")] = None,
     repetitions: Annotated[
@@ -168,6 +169,9 @@ def _measure_cases(result: Json, cases: Collection[Workload], settings: Profile,
         result["calibration"] = report.calibration_entry(calibration)
         for case in cases:
             progress.update(task, description=case.name, advance=1, refresh=True)
+            if not case.is_implemented():
+                _note(f"Leaving out {case.name}, whose operation this warpmark lacks.")
+                continue
             measured = measure(case, kinds, settings.warmup, settings.repetitions)
             seed_figures = case.seed_figures(settings.warmup, settings.repetitions) if "baseline" in kinds else None
             result["cases"].append(report.case_entry(measured, calibration, seed_figures))

@@ -10,6 +10,7 @@ from rich.text import Text
 
 from warpmark_bench.errors import ELEMENTWISE_METRICS
 from warpmark_bench.report import Json
+from warpmark_bench.workloads.attention_seed import IMPLEMENTATIONS, STATISTICS
 
 # A file or a pipe has no width to fit, and figures must not be folded there.
 _UNLIMITED_WIDTH = 200
@@ -37,7 +38,8 @@ def print_report(console: Console, report: Json) -> None:
         console.print(_errors_table([case for case in cases if case["family"] == family]))
     for case in cases:
         if case["seed"]:
-            console.print(*_seed_tables(case["case"], case["seed"]))
+            seed_tables = _recurrent_seed_tables if case["family"] == "recurrent" else _read_back_tables
+            console.print(*seed_tables(case["case"], case["seed"]))
     for case, name, entry in passes:
         if entry["clocks"] and entry["clocks"]["throttled_by"]:
             console.print(f"{case} {name} ran throttled: {', '.join(entry['clocks']['throttled_by'])}", style="yellow")
@@ -93,7 +95,7 @@ def _errors_table(cases: list[Json]) -> Table:
     return _table("Relative error against float64", ["case"], results, rows)
 
 
-def _seed_tables(case: str, seed: Json) -> list[Table]:
+def _recurrent_seed_tables(case: str, seed: Json) -> list[Table]:
     error_rows = (
         [name, against.replace("_", " "), *(f"{errors[metric]:.2e}" for metric in ELEMENTWISE_METRICS)]
         for against, gradients in seed["gradient_errors"].items()
@@ -109,6 +111,15 @@ def _seed_tables(case: str, seed: Json) -> list[Table]:
     time_rows.append(["speed-up", _speedup(seed["forward_speedup"]), _speedup(seed["backward_speedup"]), ""])
     title = f"{case} on ramp inputs: means of {seed['repetitions']} calls"
     return [_table(title, [""], ["forward ms", "backward ms", "tokens/s"], time_rows), errors]
+
+
+def _read_back_tables(case: str, seed: Json) -> list[Table]:
+    if seed["failure"]:
+        return []
+    rows = [[name, *(f"{seed[name][f'{statistic}_ms']:.3f}" for statistic in STATISTICS)] for name in IMPLEMENTATIONS]
+    rows.append(["speed-up", _speedup(seed["speedup"]), "", ""])
+    title = f"{case} with read-back: {seed['repetitions']} calls"
+    return [_table(title, [""], [f"{statistic} ms" for statistic in STATISTICS], rows)]
 
 
 def _table(title: str, labels: Sequence[str], figures: Sequence[str], rows: Iterable[Sequence[Any]]) -> Table:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from warpmark_bench import gpu
 from warpmark_bench.arrays import Arrays
-from warpmark_bench.errors import ERROR_BOUNDS, Errors, compare, describe_excess
+from warpmark_bench.errors import Errors, compare
 from warpmark_bench.memory import release_cached_memory, scratch_bytes
 from warpmark_bench.timing import Replay, call_times, device_times, measuring_stream
 from warpmark_bench.workload import Call, Rival, Workload
@@ -70,15 +70,15 @@ def _measure_case(workload: Workload, rival_kinds: Collection[str], warmup: int,
     inputs = workload.inputs()
     reference = workload.reference(inputs)
     result = CaseResult(workload, compare(workload.untimed_results(inputs), reference))
-    untimed_excess = describe_excess(result.errors, ERROR_BOUNDS[workload.dtype])
+    untimed_failure = workload.describe_failure(result.errors, inputs, reference)
     with workload.rivals(inputs, reference, rival_kinds) as rivals:
         for pass_name, call in workload.calls(inputs).items():
             release_cached_memory()
             measured = result.passes[pass_name] = PassResult(scratch_bytes(call))  # also the warm-up for the capture
-            replay = Replay(call)
-            errors = compare(_replayed_results(replay), reference)
+            replay = Replay(call) if workload.has_device_time else None
+            errors = compare(_replayed_results(replay) if replay else call(), reference)
             result.errors |= errors
-            measured.timing.failure = describe_excess(errors, ERROR_BOUNDS[workload.dtype]) or untimed_excess
+            measured.timing.failure = workload.describe_failure(errors, inputs, reference) or untimed_failure
             if measured.timing.failure is None:
                 _time_pass(measured, call, replay, rivals, pass_name, warmup, samples)
             del replay
@@ -96,14 +96,14 @@ def _replayed_results(replay: Replay[Arrays]) -> Arrays:
 def _time_pass(
     result: PassResult,
     call: Callable[[], Arrays],
-    replay: Call,
+    replay: Call | None,
     rivals: list[Rival],
     pass_name: str,
     warmup: int,
     samples: int,
 ) -> None:
     calls: dict[str, Call] = {_OURS: call}
-    replays = {_OURS: replay}
+    replays = {_OURS: replay} if replay else {}
     timings = {_OURS: result.timing}
     for rival in rivals:
         outcome = result.rivals[rival.name] = RivalResult(rival.is_baseline)
@@ -122,5 +122,5 @@ def _time_pass(
     for name, seconds in device_times(replays, max(samples, DEVICE_SAMPLES), warmup).items():
         timings[name].device = seconds
     result.clocks = gpu.clocks()
-    for name, seconds in call_times(calls, max(samples, CALL_SAMPLES), warmup).items():
+    for name, seconds in call_times(calls, max(samples, CALL_SAMPLES), warmup, lead_in=True).items():
         timings[name].call = seconds

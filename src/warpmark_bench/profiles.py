@@ -5,7 +5,13 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 
 # The packages that each kind of rival needs.
-RIVAL_KINDS = {"baseline": (), "torch": ("torch",), "compiled": ("torch",), "fla": ("torch", "fla")}
+RIVAL_KINDS = {
+    "baseline": (),
+    "torch": ("torch",),
+    "compiled": ("torch",),
+    "fla": ("torch", "fla"),
+    "flashinfer": ("torch", "flashinfer"),
+}
 
 
 @dataclass(frozen=True)
@@ -15,10 +21,10 @@ class Profile:
     rival_kinds: tuple[str, ...]
 
 
-# FLA and torch.compile each compile for minutes.
+# FLA, FlashInfer and torch.compile each compile for minutes.
 PROFILES = {
     "compact": Profile(warmup=1, repetitions=3, rival_kinds=("baseline", "torch")),
-    "full": Profile(warmup=2, repetitions=5, rival_kinds=("baseline", "torch", "fla")),
+    "full": Profile(warmup=2, repetitions=5, rival_kinds=("baseline", "torch", "fla", "flashinfer")),
 }
 
 

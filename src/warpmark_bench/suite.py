@@ -26,6 +26,7 @@ class Measurements:
         self._results: dict[str, CaseResult] = {}
         self._tracebacks: dict[str, str] = {}
         self._first_calls: dict[tuple[str, str], dict[str, float] | str] = {}  # the times, or why there are none
+        self._seed_figures: dict[str, dict[str, Any] | None] = {}
         if gpu.is_present():
             self._record(check, checked)
             self._record(measure, timed)
@@ -36,6 +37,13 @@ class Measurements:
                 self._first_calls[case, pass_name] = first_call_seconds(self._results[case].workload, pass_name)
             except subprocess.CalledProcessError as error:
                 self._first_calls[case, pass_name] = error.stderr.decode(errors="replace")
+
+    def run_seed_workload(self, case: str, warmup: int, repetitions: int) -> None:
+        if case in self._results:
+            try:
+                self._seed_figures[case] = self._results[case].workload.seed_figures(warmup, repetitions)
+            except Exception:  # the case's other series stand
+                self._seed_figures[case] = {"failure": traceback.format_exc()}
 
     def require(self, case: str, result: str | None = None) -> None:
         """For `setup`: skips or fails the series unless the case was measured and has that result."""
@@ -63,6 +71,15 @@ class Measurements:
         if isinstance(seconds, str):
             raise RuntimeError(f"the first call of {case} crashed:\n{seconds}")
         return seconds
+
+    def seed_figures(self, case: str) -> dict[str, Any]:
+        self.require(case)
+        figures = self._seed_figures[case]
+        if figures is None:
+            raise NotImplementedError(f"{case} is no seed case")
+        if figures["failure"]:
+            raise RuntimeError(f"the seed workload of {case}: {figures['failure']}")
+        return figures
 
     def error(self, case: str, result: str, metric: str) -> float:
         errors = self._results[case].errors[result]

@@ -58,11 +58,21 @@ def device_times(replays: Mapping[str, Call], samples: int, warmup: int = 1) -> 
     return {name: [cupy.cuda.get_elapsed_time(*pair) / 1e3 for pair in events[name][warmup:]] for name in replays}
 
 
-def call_times(calls: Mapping[str, Call], samples: int, warmup: int = 1) -> dict[str, list[float]]:
-    """The wall time of each call."""
+def call_times(
+    calls: Mapping[str, Call], samples: int, warmup: int = 1, lead_in: bool = False
+) -> dict[str, list[float]]:
+    """The wall time of each call.
+
+    With `lead_in`, a call that follows another's first runs once untimed. It would otherwise pay for the other's
+    traces: cold processor caches, and a memory pool that hands out other addresses.
+    """
     times: dict[str, list[float]] = {name: [] for name in calls}
+    previous = None
     for _, name in _alternate(calls, warmup + samples):
+        if lead_in and previous not in (None, name):
+            calls[name]()
         times[name].append(wall_time(calls[name]))
+        previous = name
     return {name: values[warmup:] for name, values in times.items()}
 
 

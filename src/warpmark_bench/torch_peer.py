@@ -1,7 +1,7 @@
 """Turns a differentiable PyTorch function into a rival. Import this only where PyTorch is installed."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import cupy
@@ -12,12 +12,12 @@ from warpmark_bench.errors import relative_error
 from warpmark_bench.workload import Call, Rival
 
 
-def on_cupy_stream() -> AbstractContextManager[Any]:
-    """Makes PyTorch work on CuPy's current stream, where the timers record their events."""
-    stream: AbstractContextManager[Any] = torch.cuda.stream(
-        torch.cuda.ExternalStream(cupy.cuda.get_current_stream().ptr)
-    )
-    return stream
+@contextmanager
+def running_peers() -> Iterator[None]:
+    """Makes PyTorch work on CuPy's current stream, where the timers record their events, and then frees its cache."""
+    with torch.cuda.stream(torch.cuda.ExternalStream(cupy.cuda.get_current_stream().ptr)):
+        yield
+    torch.cuda.empty_cache()
 
 
 def to_tensor(array: Array) -> Any:

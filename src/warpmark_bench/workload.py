@@ -4,9 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from warpmark_bench.arrays import Arrays
+from warpmark_bench.errors import ERROR_BOUNDS, Errors, allowed_error, describe_excess, relative_error
 
 Call = Callable[[], object]
 
@@ -17,6 +18,11 @@ class Cost:
 
     bytes_moved: int
     tensor_flops: int  # as 16-bit tensor-core work
+
+
+def tensor_products(dtype: str) -> int:
+    """The fewest 16-bit products that give one product of this type's accuracy."""
+    return 3 if dtype == "float32" else 1
 
 
 @dataclass(frozen=True)
@@ -38,6 +44,8 @@ class Workload(ABC):
     name: str
     dtype: str
     in_compact_profile: bool
+
+    has_device_time: ClassVar[bool] = True  # False for work of the host, which no graph can hold
 
     @property
     @abstractmethod
@@ -66,6 +74,22 @@ class Workload(ABC):
     def untimed_results(self, inputs: Arrays) -> Arrays:
         """Outputs that no pass returns, but whose errors are tracked."""
         return {}
+
+    def plain_results(self, inputs: Arrays) -> Arrays:
+        """Results of the plain formula in the input type, where its error may be near the type's bound."""
+        return {}
+
+    def describe_failure(self, errors: Errors, inputs: Arrays, reference: Arrays) -> str | None:
+        """Names the results that break the accuracy rule, if any do."""
+        bound = ERROR_BOUNDS[self.dtype]
+        if describe_excess(errors, bound) is None:
+            return None
+        allowed = {
+            name: allowed_error(self.dtype, relative_error(plain, reference[name]))
+            for name, plain in self.plain_results(inputs).items()
+        }
+        unexcused = {name: error for name, error in errors.items() if not error["relative"] <= allowed.get(name, bound)}
+        return describe_excess(unexcused, bound)
 
     def rivals(self, inputs: Arrays, reference: Arrays, kinds: Collection[str]) -> AbstractContextManager[list[Rival]]:
         """The rivals of the given kinds, all of which are installed, that suit this case."""

@@ -85,8 +85,11 @@ def test_a_truncated_or_foreign_result_is_named(checkout, content):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["bench", "[seed65]"], "no family or case is called '[seed65]'; choose from recurrent, seed64"),
-        (["bench", "--peers", "jax"], "baseline, torch, compiled, fla, not 'jax'"),
+        (
+            ["bench", "[seed65]"],
+            "no family or case is called '[seed65]'; choose from recurrent, attention, paged, seed64",
+        ),
+        (["bench", "--peers", "jax"], "baseline, torch, compiled, fla, flashinfer, not 'jax'"),
         (["bench", "--repetitions", "0"], "--repetitions"),
         (["bench", "--require-gpu"], "no usable GPU: the driver is missing"),
         (["bench", "--output-dir", "asv.conf.json/report"], "asv.conf.json/report"),

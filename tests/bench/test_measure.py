@@ -82,8 +82,28 @@ def test_calls_take_turns_to_go_first():
     assert [len(samples) for samples in times.values()] == [2, 2]
 
 
+def test_a_lead_in_runs_a_call_untimed_only_after_another():
+    order = []
+    times = call_times({"a": lambda: order.append("a"), "b": lambda: order.append("b")}, 2, warmup=1, lead_in=True)
+    assert "".join(order) == "abbbaaabb"
+    assert [len(samples) for samples in times.values()] == [2, 2]
+
+
+def test_bench_reports_the_read_back_and_the_planning_time(tmp_path):
+    arguments = ["bench", "seed_f16", "plan", "--peers", "baseline", "--output-dir", str(tmp_path)]
+    result = CliRunner().invoke(app, arguments, catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    dense, planning = json.loads((tmp_path / "report.json").read_text())["cases"]
+    seed, plan_step = dense["seed"], planning["passes"]["forward"]
+    assert (seed["warmup"], seed["repetitions"]) == (5, 10)
+    assert seed["warpmark"].keys() == seed["naive"].keys() == {"best_ms", "median_ms", "mean_ms"}
+    assert seed["speedup"] == seed["naive"]["best_ms"] / seed["warpmark"]["best_ms"]
+    assert dense["passes"]["forward"]["rivals"]["naive"]["failure"] is None
+    assert (plan_step["device_us"] is None, plan_step["call_us"] is None) == (True, False)
+
+
 def test_bench_reports_every_figure_of_the_seed_workload(tmp_path):
-    result = CliRunner().invoke(app, ["bench", "--output-dir", str(tmp_path)], catch_exceptions=False)
+    result = CliRunner().invoke(app, ["bench", "recurrent", "--output-dir", str(tmp_path)], catch_exceptions=False)
     assert result.exit_code == 0, result.output
     (case,) = json.loads((tmp_path / "report.json").read_text())["cases"]
     seed = case["seed"]

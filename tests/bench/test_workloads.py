@@ -14,7 +14,7 @@ BY_NAME = {case.name: case for case in CASES}
 @pytest.mark.parametrize(
     ("names", "compact", "expected"),
     [
-        ([], True, ["seed64"]),
+        ([], True, ["seed64", "seed_f16", "seed_f32", "decode_long"]),
         (["recurrent"], False, list(BY_NAME)),
         (["bdh", "train"], True, ["train", "bdh"]),
         (["long"], False, ["long"]),

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from warpmark_bench.workload import Workload
 
-FAMILIES = ("recurrent",)  # each is a module here that lists its `CASES`
+FAMILIES = ("recurrent", "attention", "paged")  # each is a module here that lists its `CASES`
 
 
 def select(names: Sequence[str], compact: bool) -> list[Workload]:

@@ -7,21 +7,17 @@ from math import prod
 from typing import Any
 
 import cupy
-import ml_dtypes
 import numpy as np
 
 import warpmark as wm
-from warpmark_bench.arrays import Arrays
+from warpmark_bench.arrays import TYPES, Arrays
 from warpmark_bench.errors import relative_error
-from warpmark_bench.workload import Cost, Rival, Workload
+from warpmark_bench.workload import Cost, Rival, Workload, tensor_products
 from warpmark_bench.workloads import recurrent_seed
 from warpmark_bench.workloads.recurrent_reference import reference, step_loop
 
 PASSES = ("forward", "forward_backward")
 RESULTS = ("context", "state", "grad_query", "grad_value", "grad_state", "grad_decay")
-_TYPES = {"float32": np.float32, "float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
-# The fewest 16-bit products that give float32's accuracy.
-_PRODUCTS_PER_FLOAT32_PRODUCT = 3
 
 
 @dataclass(frozen=True)
@@ -98,9 +94,7 @@ class RecurrentCase(Workload):
         flops_per_token = 4 * self.key_width * self.value_width
         if not self.has_state_and_decay:  # the lower triangle of the quadratic form may be less work
             flops_per_token = min(flops_per_token, self.length * (self.key_width + self.value_width))
-        flops = self.batch * self.heads * self.length * flops_per_token
-        if self.dtype == "float32":
-            flops *= _PRODUCTS_PER_FLOAT32_PRODUCT
+        flops = self.batch * self.heads * self.length * flops_per_token * tensor_products(self.dtype)
         if pass_name == "forward":
             return Cost(forward_bytes, flops)
         # Backward, the inputs are read again with the context's gradient, and each input's gradient is written.
@@ -110,7 +104,7 @@ class RecurrentCase(Workload):
     def rivals(self, inputs: Arrays, reference: Arrays, kinds: Collection[str]) -> Iterator[list[Rival]]:
         # At the other cases' lengths the step loop would take seconds a call.
         baseline = [_step_loop(inputs, reference)] if self.is_seed and "baseline" in kinds else []
-        if set(kinds) <= {"baseline"}:
+        if set(kinds) <= {"baseline", "flashinfer"}:
             yield baseline
             return
         from warpmark_bench.workloads.recurrent_peers import peers  # imports PyTorch
@@ -126,7 +120,7 @@ class RecurrentCase(Workload):
         return replace(self, name=f"{self.name}_ramps", has_ramp_inputs=True)
 
     def _type_of(self, name: str) -> Any:
-        return np.float32 if name in ("state", "decay") else _TYPES[self.dtype]
+        return np.float32 if name in ("state", "decay") else TYPES[self.dtype]
 
 
 def _arguments(inputs: Arrays) -> tuple[Any, Any, Any, Any]:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from warpmark_bench.arrays import Array, Arrays, to_float64
-from warpmark_bench.torch_peer import on_cupy_stream, to_tensor, torch_rival
+from warpmark_bench.torch_peer import running_peers, to_tensor, torch_rival
 from warpmark_bench.workload import Rival
 
 # Past these, a peer is far from the fastest, and trying it costs minutes or all the memory.
@@ -20,12 +20,11 @@ FLA_FUSED_RECURRENT_MOST_LENGTH = 128
 @contextmanager
 def peers(inputs: Arrays, context: Array, kinds: Collection[str]) -> Iterator[list[Rival]]:
     """`context` is the float64 reference."""
-    with on_cupy_stream():
+    with running_peers():
         tensors = {name: to_tensor(array) for name, array in inputs.items()}
         yield _quadratic_peers(tensors, context, kinds) + (
             _fla_peers(inputs, tensors, context) if "fla" in kinds else []
         )
-    torch.cuda.empty_cache()
 
 
 def quadratic_form(query: Any, value: Any, state: Any, decay: Any) -> Any:

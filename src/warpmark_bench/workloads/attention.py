@@ -1,0 +1,72 @@
+"""The cases of dense attention."""
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from warpmark_bench.arrays import Arrays
+from warpmark_bench.workload import Rival
+from warpmark_bench.workloads import attention_seed
+from warpmark_bench.workloads.softmax_case import SoftmaxCase
+
+
+@dataclass(frozen=True, kw_only=True)
+class DenseCase(SoftmaxCase):
+    batch: int
+    length: int
+    causal: bool = False
+    is_seed: bool = False
+
+    @property
+    def shape(self) -> str:
+        return f"B{self.batch} H{self.heads} S{self.length} D{self.width}" + (", causal" if self.causal else "")
+
+    @property
+    def operation(self) -> str:
+        return "attention"
+
+    @property
+    def input_shapes(self) -> dict[str, tuple[int, ...]]:
+        return dict.fromkeys(("query", "key", "value"), (self.batch, self.heads, self.length, self.width))
+
+    @property
+    def forward_flops(self) -> int:
+        scores = self.length * (self.length + 1) // 2 if self.causal else self.length**2
+        return 4 * self.batch * self.heads * scores * self.width
+
+    def options(self) -> dict[str, Any]:
+        return {"causal": self.causal}
+
+    @contextmanager
+    def rivals(self, inputs: Arrays, reference: Arrays, kinds: Collection[str]) -> Iterator[list[Rival]]:
+        baseline = [attention_seed.baseline(inputs, reference)] if self.is_seed and "baseline" in kinds else []
+        if "torch" not in kinds:
+            yield baseline
+            return
+        from warpmark_bench.workloads.attention_peers import dense_peers  # imports PyTorch
+
+        with dense_peers(inputs, reference["output"]) as installed:
+            yield baseline + installed
+
+    def seed_figures(self, warmup: int, repetitions: int) -> dict[str, Any] | None:
+        return attention_seed.figures(self, warmup, repetitions) if self.is_seed else None
+
+
+def _case(name: str, dtype: str, sizes: tuple[int, int, int, int], **options: bool) -> DenseCase:
+    batch, heads, length, width = sizes
+    is_compact = options.get("is_seed", False)
+    return DenseCase(
+        "attention", name, dtype, is_compact, batch=batch, heads=heads, length=length, width=width, **options
+    )
+
+
+# Sizes are batch, heads, length and width.
+CASES = (
+    _case("seed_f16", "float16", (1, 12, 7200, 64), is_seed=True),
+    _case("seed_f32", "float32", (1, 12, 7200, 64), is_seed=True),
+    _case("long_full", "bfloat16", (4, 16, 8192, 128)),
+    _case("long_causal", "bfloat16", (4, 16, 8192, 128), causal=True),
+    _case("short_causal", "bfloat16", (16, 16, 1024, 128), causal=True),
+)
+SEED_CASES = tuple(case for case in CASES if case.is_seed)
