@@ -34,6 +34,13 @@ class MemoryMeter:
         self.peak_bytes = max(self.peak_bytes, self.pool.used_bytes())
         return pointer
 
+    def scratch_and_limit(self, call: Callable[[], dict], inputs: dict) -> tuple[int, int]:
+        """The most bytes that the call holds beyond its results, and what it must stay under."""
+        self.peak_bytes = held_before = self.pool.used_bytes()
+        results = call()
+        cp.cuda.runtime.deviceSynchronize()
+        return self.peak_bytes - held_before - _total_bytes(results), _total_bytes(inputs, results) + (512 << 20)
+
 
 @contextmanager
 def metered_memory() -> Iterator[MemoryMeter]:
@@ -51,3 +58,7 @@ def failing_after(successes: int) -> Allocator:
     full_pool.set_limit(size=1)
     requests = itertools.count()
     return lambda size: (cp.get_default_memory_pool() if next(requests) < successes else full_pool).malloc(size)
+
+
+def _total_bytes(*groups: dict) -> int:
+    return sum(array.nbytes for group in groups for array in group.values() if isinstance(array, cp.ndarray))

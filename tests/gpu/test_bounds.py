@@ -4,13 +4,9 @@ Poison around the arrays shows most faults in an ordinary run. These tests are a
 allocation of its own, to suit `compute-sanitizer --tool memcheck python -m pytest tests/gpu/test_bounds.py`.
 """
 
-from collections.abc import Iterator
-
-import cupy as cp
 import pytest
 
 import warpmark as wm
-from tests.gpu.allocators import poisoned
 from tests.gpu.calls import (
     BLOCKED,
     SEGMENTED,
@@ -29,7 +25,7 @@ from tests.gpu.calls import (
 from tests.gpu.layouts import Layout, fenced, offset_by_one, reversed_axes
 from tests.recurrent_cases import Problem
 
-pytestmark = on_both_paths
+pytestmark = [*on_both_paths, pytest.mark.usefixtures("unpooled_memory")]
 
 ODD_SIZES = {
     "sliced": SLICED.but(length=67, key_width=37, value_width=67),
@@ -40,15 +36,6 @@ ODD_SIZES = {
     "step": STEP.but(key_width=37, value_width=67),
     "split_step": SPLIT_STEP.but(key_width=4099, value_width=67),
 }
-
-
-@pytest.fixture(autouse=True)
-def unpooled_memory(poisoned_memory: None) -> Iterator[None]:
-    def allocate(size: int) -> cp.cuda.MemoryPointer:
-        return cp.cuda.MemoryPointer(cp.cuda.Memory(size), 0)
-
-    with cp.cuda.using_allocator(poisoned(allocate)):
-        yield
 
 
 @each_dtype

@@ -1,46 +1,16 @@
 """Arrays of a library that warpmark knows only through DLPack."""
 
-import ctypes
-from typing import Any
-
 import cupy as cp
 import pytest
 
 from tests.gpu.calls import BLOCKED, SLICED, assert_same_bits, both_passes, each_dtype, forward, run
+from tests.gpu.foreign import ForeignArray
 from tests.gpu.gate import call_while_inputs_are_pending
 from tests.gpu.layouts import Layout, fenced, offset_by_one, time_major, with_layout
 from tests.gpu.transfers import download, map_arrays, output_buffers, upload
 from tests.recurrent_cases import assert_accurate, make_inputs
 
 pytestmark = pytest.mark.gpu
-
-# Byte offsets from dlpack.h: of the tensor in each kind of capsule, and of `byte_offset` in the tensor.
-TENSOR_OFFSETS = {b"dltensor": 0, b"dltensor_versioned": 32}
-BYTE_OFFSET_FIELD = 40
-
-capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
-capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
-
-
-class ForeignArray:
-    """Exports an array as a pointer `byte_offset` short of its data, from a library that works on `stream`."""
-
-    def __init__(self, array: cp.ndarray, byte_offset: int = 0, stream: cp.cuda.Stream | None = None) -> None:
-        self._array, self._byte_offset, self._stream = array, byte_offset, stream
-
-    def __dlpack_device__(self) -> tuple[int, int]:
-        return self._array.__dlpack_device__()
-
-    def __dlpack__(self, **options: Any) -> Any:
-        with self._stream or cp.cuda.get_current_stream():
-            capsule = self._array.__dlpack__(**options)
-        name = capsule_name(capsule)
-        tensor = capsule_pointer(capsule, name) + TENSOR_OFFSETS[name]
-        ctypes.c_uint64.from_address(tensor).value -= self._byte_offset
-        ctypes.c_uint64.from_address(tensor + BYTE_OFFSET_FIELD).value += self._byte_offset
-        return capsule
 
 
 @pytest.mark.parametrize("byte_offset", [0, 256])

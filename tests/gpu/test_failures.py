@@ -93,14 +93,12 @@ def test_state_output_that_only_partly_overlaps_the_state() -> None:
         forward(device_zeros(SLICED) | {"state": states[:-1]}, out=(None, states[1:]))
 
 
-def test_work_runs_on_the_inputs_device_and_mixed_devices_are_refused() -> None:
-    if cp.cuda.runtime.getDeviceCount() < 2:
-        pytest.skip("needs two GPUs")
+def test_work_runs_on_the_inputs_device_and_mixed_devices_are_refused(second_gpu: cp.cuda.Device) -> None:
     inputs = make_inputs(PROBLEM)
-    with cp.cuda.Device(1):
+    with second_gpu:
         arrays = upload(inputs)
     results = forward(arrays)
-    assert results["context"].device.id == 1
+    assert results["context"].device == second_gpu
     assert_accurate(download(results), inputs)
     assert_refused(device_zeros(PROBLEM) | {"value": arrays["value"]}, "value")
 

@@ -1,22 +1,15 @@
 """Arrays past 2³¹ elements, grids past 65,535 blocks, and the bound on scratch memory."""
 
-import fcntl
-import math
-from collections.abc import Callable, Iterator
-
-import cupy as cp
 import pytest
 
 import warpmark as wm
-from tests.gpu.allocators import MemoryMeter, metered_memory
+from tests.gpu.allocators import MemoryMeter
 from tests.gpu.calls import backward, both_passes, each, forward, on_both_paths
-from tests.gpu.transfers import device_zeros, download, overwrite
+from tests.gpu.transfers import device_zeros, download, far_end, overwrite
 from tests.recurrent_cases import Inputs, Problem, Results, assert_accurate, make_inputs
 
-pytestmark = on_both_paths
+pytestmark = [*on_both_paths, pytest.mark.usefixtures("meter")]
 
-MIB, GIB = 1 << 20, 1 << 30
-DEVICE_BYTES_NEEDED = 70 * GIB
 STATELESS = {"has_state": False, "has_grad_state": False}
 
 # A small problem, and the sizes of the large one that ends with it. All that comes before it is zero.
@@ -41,25 +34,6 @@ TEN_TIMES_USUAL = {
     "bdh": Problem(32, 4, 1, 5120, 8192, 256, has_decay=False, **STATELESS),
     "bdh_long": Problem(2, 4, 1, 81920, 2048, 256),
 }
-
-
-@pytest.fixture
-def large_gpu() -> None:
-    if cp.cuda.runtime.memGetInfo()[1] < DEVICE_BYTES_NEEDED:
-        pytest.skip(f"needs a GPU with {DEVICE_BYTES_NEEDED // GIB} GiB")
-
-
-@pytest.fixture(autouse=True)
-def meter(poisoned_memory: None, tmp_path_factory: pytest.TempPathFactory) -> Iterator[MemoryMeter]:
-    """Most of the device's memory, for one test at a time among parallel workers."""
-    with (tmp_path_factory.getbasetemp().parent / "warpmark-device-memory.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        with metered_memory() as meter:
-            yield meter
-
-
-def far_end(array: cp.ndarray, shape: tuple[int, ...]) -> cp.ndarray:
-    return cp.ndarray(shape, array.dtype, array.data + (array.size - math.prod(shape)) * array.itemsize)
 
 
 def run_at_far_end(inputs: Inputs, small: Problem, large: Problem) -> tuple[Results, bool]:
@@ -95,24 +69,14 @@ def test_more_than_65535_batches_or_heads(problem: Problem, dimension: str) -> N
     check_far_end(small, **{dimension: 66000})
 
 
-def total_bytes(*groups: dict) -> int:
-    return sum(array.nbytes for group in groups for array in group.values() if isinstance(array, cp.ndarray))
-
-
 def scratch_and_limit(meter: MemoryMeter, problem: Problem) -> dict[str, tuple[int, int]]:
     arrays, saved = device_zeros(problem), wm.Saved()
     forward_inputs = arrays | {"grad_context": None, "grad_state": None}
 
-    def measure(call: Callable[..., Results], inputs: Inputs, **options: wm.Saved) -> tuple[int, int]:
-        meter.peak_bytes = held_before = meter.pool.used_bytes()
-        results = call(arrays, **options)
-        cp.cuda.runtime.deviceSynchronize()
-        return meter.peak_bytes - held_before - total_bytes(results), total_bytes(inputs, results) + 512 * MIB
-
     return {
-        "backward": measure(backward, arrays),
-        "forward, saving": measure(forward, forward_inputs, saved=saved),
-        "backward, saved": measure(backward, arrays, saved=saved),
+        "backward": meter.scratch_and_limit(lambda: backward(arrays), arrays),
+        "forward, saving": meter.scratch_and_limit(lambda: forward(arrays, saved=saved), forward_inputs),
+        "backward, saved": meter.scratch_and_limit(lambda: backward(arrays, saved=saved), arrays),
     }
 
 

@@ -1,39 +1,23 @@
 """What shows only in a new process: bits that repeat, forking, and how many kernels get built."""
 
 import hashlib
-import json
-import multiprocessing
 import os
-import subprocess
 import sys
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
-from typing import Any
 
 import cupy as cp
 import pytest
+
+from tests.gpu.calls import SCHEDULES, SLICED, both_passes, run
+from tests.gpu.processes import in_fork, in_new_process
+from tests.gpu.transfers import device_zeros
+from tests.recurrent_cases import make_inputs
 from warpmark.runtime.device import forget_gpus
 from warpmark.runtime.launch import loaded_kernel_count
 
-from tests.gpu.calls import SCHEDULES, SLICED, both_passes, run
-from tests.gpu.transfers import device_zeros
-from tests.recurrent_cases import make_inputs
-
 pytestmark = pytest.mark.gpu
 
-REPOSITORY = Path(__file__).parents[2]
 # All kernels of both passes, over all the schedules that one pair of widths can take.
 MOST_VARIANTS = 16
-
-
-def in_new_process(function: Callable[..., Any], *arguments: str) -> Any:
-    """Call one of this file's functions, which returns plain data."""
-    name = function.__name__
-    program = f"import json; from tests.gpu.test_processes import {name}; print(json.dumps({name}(*{arguments!r})))"
-    child = subprocess.run([sys.executable, "-c", program], cwd=REPOSITORY, capture_output=True, text=True, timeout=300)
-    assert child.returncode == 0, child.stderr
-    return json.loads(child.stdout.splitlines()[-1])
 
 
 def result_digests() -> dict[str, str]:
@@ -46,8 +30,7 @@ def result_digests() -> dict[str, str]:
 
 
 def digests_from_a_fork() -> dict[str, str]:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
-        return pool.submit(result_digests).result()
+    return in_fork(result_digests)
 
 
 def imports_pytorch() -> bool:

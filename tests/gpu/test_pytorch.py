@@ -2,7 +2,6 @@
 
 import gc
 from types import ModuleType
-from typing import Any
 
 import cupy as cp
 import numpy as np
@@ -21,34 +20,13 @@ from tests.gpu.calls import (
     on_both_paths,
     run,
 )
+from tests.gpu.foreign import as_tensors, download_tensors
 from tests.gpu.gate import call_while_inputs_are_pending
 from tests.gpu.layouts import POISON, Layout, every_other, offset_by_one, time_major, with_layout
 from tests.gpu.transfers import map_arrays, overwrite, upload
-from tests.recurrent_cases import DTYPES, Inputs, Problem, Results, assert_accurate, make_inputs
+from tests.recurrent_cases import Problem, assert_accurate, make_inputs
 
 pytestmark = on_both_paths
-
-
-# A fixture, because importing PyTorch takes seconds, and every parallel worker imports every test file.
-@pytest.fixture(scope="module")
-def torch() -> ModuleType:
-    module = pytest.importorskip("torch")
-    if not module.cuda.is_available():
-        pytest.skip("this PyTorch has no CUDA")
-    return module
-
-
-def as_tensors(torch: ModuleType, arrays: Inputs) -> Inputs:
-    """Tensors that share the arrays' memory."""
-    return map_arrays(torch.from_dlpack, arrays)
-
-
-def download_tensors(results: Results) -> Results:
-    def to_numpy(tensor: Any) -> np.ndarray:
-        # PyTorch cannot hand bfloat16 to NumPy. The round trip through float32 is exact.
-        return tensor.cpu().float().numpy().astype(DTYPES[str(tensor.dtype).removeprefix("torch.")])
-
-    return map_arrays(to_numpy, results)
 
 
 @each_dtype

@@ -1,13 +1,12 @@
 """Streams, graph capture, threads and repeatability, with CuPy arrays."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 
 import cupy as cp
 import pytest
-from warpmark.runtime.device import forget_gpus
 
 import warpmark as wm
 from tests.gpu.allocators import MemoryMeter, metered_memory, poisoned
@@ -25,30 +24,16 @@ from tests.gpu.calls import (
     run,
 )
 from tests.gpu.gate import call_while_inputs_are_pending
+from tests.gpu.graphs import captured
 from tests.gpu.layouts import POISON, Layout, every_other, fenced, with_layout
 from tests.gpu.transfers import device_zeros, download, overwrite, upload
 from tests.recurrent_cases import Inputs, Problem, Results, make_inputs
+from warpmark.runtime.device import forget_gpus
 
 pytestmark = on_both_paths
 
 # Fills every multiprocessor for longer than Python takes to queue a small call.
 BUSY_WORK = WHOLE_HEADS.but(batch=32, heads=8, length=8192)
-
-
-def captured(stream: cp.cuda.Stream, call: Callable[[], Results]) -> tuple[cp.cuda.Graph, Results]:
-    call()  # The warm-up.
-    stream.begin_capture()
-    try:
-        results = call()
-    finally:
-        graph = stream.end_capture()
-    return graph, results
-
-
-@pytest.fixture
-def stream(poisoned_memory: None) -> Iterator[cp.cuda.Stream]:
-    with cp.cuda.Stream(non_blocking=True) as stream:
-        yield stream
 
 
 @each_schedule

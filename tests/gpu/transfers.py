@@ -1,5 +1,6 @@
 """Copies between host and device that run no CuPy kernel: each would cost a compile, and few take bfloat16."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -34,8 +35,8 @@ class Mirror:
 
 
 def map_arrays(convert: Callable[[Any], Any], arrays: dict[str, Any]) -> dict[str, Any]:
-    """Convert the arrays, and pass flags and None through."""
-    return {name: array if isinstance(array, bool | None) else convert(array) for name, array in arrays.items()}
+    """Convert the arrays, and pass options and None through."""
+    return {name: convert(array) if hasattr(array, "__dlpack__") else array for name, array in arrays.items()}
 
 
 def upload(inputs: Inputs) -> Inputs:
@@ -68,3 +69,7 @@ def device_zeros(problem: Problem) -> Inputs:
         name: cp.zeros(shape, problem.dtype_of(name)) if problem.is_given(name) else None
         for name, shape in problem.input_shapes().items()
     } | {"include_current": problem.include_current}
+
+
+def far_end(array: cp.ndarray, shape: tuple[int, ...]) -> cp.ndarray:
+    return cp.ndarray(shape, array.dtype, array.data + (array.size - math.prod(shape)) * array.itemsize)
