@@ -3,10 +3,11 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from warpmark.recurrent.samples import sample_plans
+from warpmark.flash import samples as flash_samples
+from warpmark.recurrent import samples as recurrent_samples
 from warpmark.runtime.compiler import Kernel, compile_kernels
 from warpmark.runtime.device import Gpu
-from warpmark.runtime.views import ITEM_BYTES
+from warpmark.runtime.views import FLOAT_TYPES
 
 ARCHITECTURES = ("sm_80", "sm_89", "sm_90a", "sm_100", "sm_120")
 _H100_MULTIPROCESSORS = 132
@@ -28,7 +29,11 @@ class KernelResources:
 def sample_kernels(gpu: Gpu) -> list[tuple[str, Kernel]]:
     """The variants that typical problems of each input type reach."""
     reached = (
-        (dtype, launch.kernel) for dtype in ITEM_BYTES for plan in sample_plans(gpu, dtype) for launch in plan.launches
+        (dtype, launch.kernel)
+        for family in (recurrent_samples, flash_samples)
+        for dtype in FLOAT_TYPES
+        for plan in family.sample_plans(gpu, dtype)
+        for launch in plan.launches
     )
     return list(dict.fromkeys(reached))
 

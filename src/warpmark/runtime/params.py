@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from warpmark.runtime.views import View, divide_up, round_up
 
-# A tuple is a struct. Its fields are structs, a View or None (a Matrix), Tiled, Int64, Divisor, and int or bool.
+# A tuple is a struct. Its fields are structs, a View or None (a Matrix), Tiled, Int64, Divisor, float, int or bool.
 Struct = tuple[object, ...]
 
 TENSOR_MAP_BYTES = 128
@@ -41,7 +41,7 @@ class Tiled(NamedTuple):
     @property
     def has_boxes(self) -> bool:
         view = self.view
-        if view is None or not view.has_vectors:
+        if view is None or not view.has_vectors or not self.box_rows:
             return False
         repeats_rows = view.shape[2] > 1 and view.strides[2] == 0
         return not repeats_rows and all(0 <= step < 1 << 38 for step in view.steps)
@@ -55,9 +55,14 @@ def stored(view: View | None) -> Tiled:
     return Tiled(view, 16)
 
 
+def by_rows(view: View | None) -> Tiled:
+    """For a matrix whose rows are gathered or scattered, which needs no tensor map."""
+    return Tiled(view, 0)
+
+
 def all_have_boxes(field: object) -> bool:
     if isinstance(field, Tiled):
-        return field.view is None or field.has_boxes
+        return field.view is None or (field.has_boxes if field.box_rows else field.view.has_vectors)
     return not isinstance(field, tuple) or isinstance(field, View) or all(map(all_have_boxes, field))
 
 
@@ -109,7 +114,7 @@ class PackedParams:
             for member in field:
                 self._append(member)
         else:
-            self._template += struct.pack("<i", field)
+            self._template += struct.pack("<f" if isinstance(field, float) else "<i", field)
         self._pad(alignment)
 
     def _append_matrix(self, view: View | None, has_boxes: bool) -> None:

@@ -3,7 +3,8 @@
 from math import prod
 from typing import NamedTuple
 
-ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
+FLOAT_TYPES = ("float32", "float16", "bfloat16")
+ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "int32": 4}
 VECTOR_BYTES = 16
 
 

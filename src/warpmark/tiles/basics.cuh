@@ -25,6 +25,7 @@ template <bool kCondition, class Then, class Else> struct Choose { using Type = 
 template <class Then, class Else> struct Choose<false, Then, Else> { using Type = Else; };
 
 template <class T> INLINE constexpr T lesser(T a, T b) { return a < b ? a : b; }
+template <class T> INLINE constexpr T greater(T a, T b) { return a < b ? b : a; }
 INLINE constexpr int divide_up(int count, int size) { return (count + size - 1) / size; }
 
 constexpr int kWarpgroupWarps = 4;
@@ -35,7 +36,8 @@ INLINE int warp_in_group() { return threadIdx.x / 32 % kWarpgroupWarps; }
 INLINE int thread_in_group() { return threadIdx.x % kWarpgroupThreads; }
 
 // The shuffle tells the compiler that the value is the same across a warp.
-INLINE u32 uniform_warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
+template <class T> INLINE T uniform(T value) { return __shfl_sync(~0u, value, 0); }
+INLINE u32 uniform_warp_index() { return uniform(threadIdx.x / 32); }
 INLINE int warpgroup_index() { return uniform_warp_index() / kWarpgroupWarps; }
 
 INLINE float sum_over_warp(float value) {

@@ -23,15 +23,17 @@ template <int kColumns> INLINE void pin(Accumulator<kColumns>& sums) {
   UNROLL for (int i = 0; i < sums.kCount; ++i) ptx::pin(sums[i]);
 }
 
+template <class Format, int kDepth> INLINE void pin(Fragments<Format, kDepth>& fragments) {
+  UNROLL for (auto& part : fragments.words) UNROLL for (u32& word : part) ptx::pin(word);
+}
+
 template <class Sums, int kCount> INLINE void pin(Sums (&list)[kCount]) {
   UNROLL for (Sums& sums : list) pin(sums);
 }
 
 template <int kColumns, class A> INLINE void begin_product(Accumulator<kColumns>& sums, A& a, bool accumulates) {
   pin(sums);
-  if constexpr (A::kInRegisters) {
-    UNROLL for (auto& part : a.words) UNROLL for (u32& word : part) ptx::pin(word);
-  }
+  if constexpr (A::kInRegisters) pin(a);
   ptx::begin_products();
 }
 
@@ -68,6 +70,7 @@ INLINE void multiply_slice(Accumulator<kColumns>& sums, const A& a, int a_part, 
   }
 }
 
+template <class Registers> INLINE void pin(Registers&) {}
 INLINE void end_product() {}
 template <int kPending = 0, class... Sums> INLINE void finish_products(Sums&...) {}
 
@@ -93,6 +96,7 @@ INLINE void start_product(Accumulator<kColumns>& sums, A a, B b, bool accumulate
       accumulates = true;
     }
   }
+  if (kUnrolled < kPairs) begin_product(sums, a, true);  // ptxas wants a fence between a loop and the commit
   end_product();
 }
 

@@ -24,6 +24,10 @@ template <int kColumns_> struct Accumulator {
     UNROLL for (int i = 0; i < kCount; ++i) values[i] = 0.f;
   }
 
+  INLINE void scale_rows(const float (&factors)[2]) {
+    UNROLL for (int i = 0; i < kCount; ++i) values[i] *= factors[row_half(i)];
+  }
+
   template <int kWidth = kPanel> INLINE Accumulator<kWidth> columns(int first) const {
     Accumulator<kWidth> part;
     UNROLL for (int i = 0; i < part.kCount; ++i) part[i] = values[first / 2 + i];

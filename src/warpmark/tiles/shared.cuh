@@ -72,6 +72,12 @@ template <class Tile, int kStages> struct Ring {
   INLINE u32 filled(u32 turn) const { return barriers + turn % kStages * 16; }
 };
 
+// For a ring whose stages live elsewhere.
+struct NoTile {
+  static constexpr int kBytes = 0;
+  u32 base;
+};
+
 // Tiles that are filled and released with those of another ring, which spares both sides a barrier.
 template <class Tile, int kStages> struct FollowingRing {
   u32 tiles;

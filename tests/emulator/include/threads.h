@@ -25,7 +25,7 @@ inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigne
 
 namespace emulator {
 
-constexpr int kMostThreads = 384, kStackBytes = 256 * 1024;
+constexpr int kMostThreads = 512, kStackBytes = 256 * 1024;
 
 struct Fiber {
   jmp_buf place;
@@ -60,9 +60,15 @@ inline void sleep_while(const unsigned& word, unsigned unchanged) {
   if (!_setjmp(fiber.place)) _longjmp(scheduler, 1);
 }
 
-inline void meet(Rendezvous& rendezvous, unsigned threads) {
-  if (++rendezvous.arrived < threads) return sleep_while(rendezvous.generation, rendezvous.generation);
+// Returns whether this thread was the last one to come.
+inline bool join(Rendezvous& rendezvous, unsigned threads) {
+  if (++rendezvous.arrived < threads) return false;
   rendezvous = {0, rendezvous.generation + 1};
+  return true;
+}
+
+inline void meet(Rendezvous& rendezvous, unsigned threads) {
+  if (!join(rendezvous, threads)) sleep_while(rendezvous.generation, rendezvous.generation);
 }
 
 // Every lane offers up to six words and gets all lanes' offers.
@@ -143,7 +149,15 @@ template <class Kernel> const char* launch(const void* bytes, unsigned size, uns
 
 inline void __syncwarp() { emulator::meet(emulator::warps[threadIdx.x / 32], 32); }
 inline void __syncthreads() { emulator::meet(emulator::named_barriers[0], emulator::thread_count); }
-inline unsigned __shfl_sync(unsigned, unsigned value, int lane) { return emulator::exchange(&value, 1)[lane][0]; }
-inline float __shfl_xor_sync(unsigned, float value, int mask) {
-  return __uint_as_float(__shfl_sync(0, __float_as_uint(value), threadIdx.x % 32 ^ mask));
+template <class T> T __shfl_sync(unsigned, T value, int lane) {
+  unsigned words[2];
+  memcpy(words, &value, sizeof value);
+  memcpy(&value, emulator::exchange(words, 2)[lane], sizeof value);
+  return value;
 }
+template <class T> T __shfl_xor_sync(unsigned, T value, int mask) { return __shfl_sync(0, value, threadIdx.x % 32 ^ mask); }
+inline bool __any_sync(unsigned, unsigned vote) {
+  for (const auto& offer : emulator::exchange(&vote, 1)) vote |= offer[0];
+  return vote;
+}
+inline int atomicAdd(int* counter, int step) { return (*counter += step) - step; }

@@ -76,8 +76,7 @@ template <class Config> struct BlockMix {
       if (kStateTransposed && p.partner.matrix.exists()) {
         tile.write_share(p.grid, first_row, stream.dot(sums, first_row).weighted(upper.slope, lower.slope));
       }
-      const float row_weights[2] = {float(upper.value), float(lower.value)};
-      UNROLL for (int i = 0; i < sums.kCount; ++i) sums[i] *= row_weights[row_half(i)];
+      sums.scale_rows({float(upper.value), float(lower.value)});
     }
     if (tile.score_slabs == 0) return;
     stream.multiply(sums, first_row, tile.scores(), tile.values(), tile.score_slabs, tile.state_slabs > 0);

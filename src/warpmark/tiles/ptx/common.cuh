@@ -22,6 +22,12 @@ INLINE float widen_float16(u16 bits) {
   return value;
 }
 
+INLINE float exp2(float exponent) {
+  float power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));
+  return power;
+}
+
 INLINE void prefetch_to_l2(const void* pointer) { asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer)); }
 
 template <int kWords> INLINE void store_shared(u32 address, const u32* words) {
@@ -38,6 +44,17 @@ template <int kWords> INLINE void store_shared(u32 address, const u32* words) {
 INLINE void load_shared(u32 (&words)[4], u32 address) {
   asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "r"(address) : "memory");
+}
+
+// Copies 16 bytes, or writes 16 zeros without reading.
+INLINE void copy_async(u32 target, const void* source, bool reads) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(reads ? 16 : 0)
+               : "memory");
+}
+
+// Holds the barrier's phase open until this thread's copies have landed.
+INLINE void expect_copies(u32 barrier) {
+  asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
 // Loads four 8x8 matrices; each lane names one row of one of them.
@@ -64,6 +81,11 @@ INLINE bool is_elected() {
 
 INLINE void sync_threads(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+// Counts toward another warp's sync_threads without waiting.
+INLINE void signal_threads(int barrier, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
 INLINE void init_barrier(u32 barrier, int arrivals) {

@@ -10,9 +10,10 @@ INLINE void follow_previous_kernel() {
   asm volatile("griddepcontrol.launch_dependents;\ngriddepcontrol.wait;" ::: "memory");
 }
 
-// A block of three warpgroups starts with 168 registers a thread.
-template <int kRegisters> INLINE void set_register_count() {
-  if constexpr (kRegisters < 168) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+// A block starts with the registers shared evenly. Two warpgroups already have as many as a thread can use.
+template <int kRegisters, int kThreads = 384> INLINE void set_register_count() {
+  if constexpr (kThreads <= 256) return;
+  else if constexpr (kRegisters < 65536 / kThreads / 8 * 8) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
   else asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 

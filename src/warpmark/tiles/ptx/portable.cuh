@@ -6,19 +6,8 @@
 namespace ptx {
 
 INLINE void follow_previous_kernel() {}
-template <int> INLINE void set_register_count() {}
+template <int, int = 0> INLINE void set_register_count() {}
 INLINE void fence_shared_stores() {}
-
-// Copies 16 bytes, or writes 16 zeros without reading.
-INLINE void copy_async(u32 target, const void* source, bool reads) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(reads ? 16 : 0)
-               : "memory");
-}
-
-// Holds the barrier's phase open until this thread's copies have landed.
-INLINE void expect_copies(u32 barrier) {
-  asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(barrier) : "memory");
-}
 
 #define DEFINE_MMA(Number, type) \
   INLINE void mma(Number, float* sums, const u32* a, u32 b0, u32 b1) { \

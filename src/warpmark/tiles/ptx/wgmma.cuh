@@ -21,9 +21,10 @@ INLINE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
 #define SUM_NAMES_128 SUM_NAMES_64 ", " \
   "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
   "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define SUM_NAMES_256 SUM_NAMES_128 ", " \
+#define SUM_NAMES_192 SUM_NAMES_128 ", " \
   "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, " \
-  "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, " \
+  "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
+#define SUM_NAMES_256 SUM_NAMES_192 ", " \
   "%96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, " \
   "%112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 
@@ -31,6 +32,7 @@ INLINE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
 #define SUMS_32(i) SUMS_8(i), SUMS_8(i + 4), SUMS_8(i + 8), SUMS_8(i + 12)
 #define SUMS_64(i) SUMS_32(i), SUMS_32(i + 16)
 #define SUMS_128(i) SUMS_64(i), SUMS_64(i + 32)
+#define SUMS_192(i) SUMS_128(i), SUMS_64(i + 64)
 #define SUMS_256(i) SUMS_128(i), SUMS_128(i + 64)
 
 #define WGMMA_OPENING(width, type, flag) \
@@ -56,6 +58,7 @@ INLINE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
 
 DEFINE_WGMMA(64, 32, 33, 34, 35, 36, 37, 38)
 DEFINE_WGMMA(128, 64, 65, 66, 67, 68, 69, 70)
+DEFINE_WGMMA(192, 96, 97, 98, 99, 100, 101, 102)
 DEFINE_WGMMA(256, 128, 129, 130, 131, 132, 133, 134)
 
 }  // namespace ptx

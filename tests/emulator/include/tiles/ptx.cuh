@@ -141,9 +141,11 @@ template <class Number> u32 pack(float low, float high) { return narrow<Number>(
 inline float widen_float16(u16 bits) { return emulator::widen<float16>(bits); }
 inline void prefetch_to_l2(const void*) {}
 inline void follow_previous_kernel() {}
-template <int> void set_register_count() {}
+template <int, int = 0> void set_register_count() {}
+inline float exp2(float exponent) { return exp2f(exponent); }
 inline void fence_shared_stores() {}
 inline bool is_elected() { return lane_index() == 0; }
+inline void signal_threads(int barrier, int threads) { join(named_barriers[barrier], threads); }
 inline void sync_threads(int barrier, int threads) { meet(named_barriers[barrier], threads); }
 
 template <int kWords> void store_shared(u32 address, const u32* words) { memcpy(shared_at(address, 4 * kWords), words, 4 * kWords); }

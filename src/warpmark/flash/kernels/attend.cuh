@@ -1,0 +1,229 @@
+// Dense, paged and MLA attention. Blocks stay resident and draw items from a queue. One warpgroup loads, and
+// each of the others keeps the outputs of 64 packed rows.
+#pragma once
+
+#include "flash/kernels/feed.cuh"
+#include "tiles/multiply.cuh"
+
+// MLA's values are too wide for one warpgroup's registers. With two column groups, the first forms the weights
+// and hands them to the second.
+template <class Config> struct Attend {
+  using Element = typename Config::Element;
+  using Params = AttendParams<Config>;
+  using Inputs = Feed<Config>;
+  using Format = typename Inputs::Format;
+  static constexpr int kKeys = Config::kKeys, kWidth = Config::kWidth, kWarpgroups = Inputs::kWarpgroups;
+  static constexpr int kThreads = (1 + kWarpgroups) * kWarpgroupThreads;
+  static constexpr bool kSharesWeights = Config::kColumnGroups > 1;
+  static constexpr bool kOverlaps = HOPPER && Format::kParts == 1 && !Config::kSliced && !Config::kValueIsKey;
+  static constexpr int kLoaderRegisters = Format::kParts > 1 ? 88 : kWarpgroups > 2 ? 32 : ALL_ALIGNED ? 56 : 72;
+  static constexpr int kRegisters = ((kWarpgroups > 2 ? 512 : 504) - kLoaderRegisters) / kWarpgroups / 8 * 8;
+  using Scores = Accumulator<kKeys>;
+  using Weights = Fragments<Format, kKeys>;
+
+  struct SharedRow {
+    RowTotals totals;
+    float decay;
+  };
+
+  const Params& p;
+  SharedArena arena;
+  const Inputs feed;
+  const Ring<typename Choose<kSharesWeights, SharedTile<Format, kTileRows, kKeys>, NoTile>::Type, 1> shared_weights;
+  SharedRow* const shared_rows;
+
+  int warpgroup, first_row, first_column;
+  u32 item_turn = ~0u, block_turn = 0;
+  int key = 0, key_end = 0, shared_end, visible_end[2];
+  Softmax softmax;
+  Accumulator<kWidth> output;
+
+  INLINE explicit Attend(const Params& p)
+      : p(p), feed(p, arena), shared_weights(arena, kWarpgroupWarps, 1), shared_rows(*arena.take_small<SharedRow[kTileRows]>()) {}
+
+  static INLINE void run(const Params& p) {
+    Attend block(p);
+    begin_work();
+    const int warpgroup = warpgroup_index();
+    if (warpgroup == 0) {
+      ptx::set_register_count<kLoaderRegisters, kThreads>();
+      block.feed.run();
+    } else {
+      ptx::set_register_count<kRegisters, kThreads>();
+      block.warpgroup = warpgroup - 1;
+      block.first_row = kSharesWeights ? 0 : block.warpgroup * kTileRows;
+      block.first_column = kSharesWeights ? block.warpgroup * kWidth : 0;
+      if constexpr (kOverlaps) block.run_overlapped();
+      else block.run_in_order();
+    }
+  }
+
+ private:
+  // A block's scores and the block before's outputs are on the tensor cores together, and the softmax runs beside
+  // the second. The pipeline runs on across items. Its first and last products work on stale tiles and are dropped.
+  INLINE void run_overlapped() {
+    Scores scores;
+    scores.clear();
+    output.clear();
+    softmax.reset();
+    if (warpgroup == kWarpgroups - 1) pass_turn();
+    KEEP_ROLLED for (;; ++block_turn, key += kKeys) {
+      Weights weights(scores);
+      pin(weights);  // or they would be rounded during this warpgroup's turn
+      const Softmax before = softmax;
+      const bool opens = key >= key_end, is_live = !opens || open_item();
+      if (opens && is_live) feed.queries.wait_until_full(item_turn);
+      if (is_live) feed.keys.wait_until_full(block_turn);
+      take_turn();
+      start_product(scores, rows_of(feed.queries[item_turn], first_row), rows_of(feed.keys[block_turn]));
+      if (block_turn > 0) feed.values.wait_until_full(block_turn - 1);
+      start_product(output, weights, columns_of(feed.values[block_turn - (block_turn > 0)]), true);
+      pass_turn();
+
+      finish_products<1>(scores);
+      feed.keys.release(block_turn);
+      if (is_last_block()) feed.queries.release(item_turn);
+      weigh(scores);
+      // Each branch waits for itself, or ptxas would move the wait ahead of the exponentials.
+      if (opens) {
+        const RowTotals totals[2] = {before.totals(0), before.totals(1)};
+        finish_products(output);
+        if (block_turn > 0) {
+          feed.values.release(block_turn - 1);
+          write_results(item_turn - 1, totals);
+        }
+        if (!is_live) return;
+        output.clear();
+      } else {
+        finish_products(output);
+        feed.values.release(block_turn - 1);
+        output.scale_rows(softmax.decay);
+      }
+    }
+  }
+
+  // Warpgroups start their products in turn, so that one's softmax falls beside the others' products.
+  INLINE void take_turn() const {
+    if constexpr (kWarpgroups > 1) ptx::sync_threads(1 + warpgroup, 2 * kWarpgroupThreads);
+  }
+  INLINE void pass_turn() const {
+    if constexpr (kWarpgroups > 1) ptx::signal_threads(warpgroup + 1 == kWarpgroups ? 1 : 2 + warpgroup, 2 * kWarpgroupThreads);
+  }
+
+  INLINE void run_in_order() {
+    while (open_item()) {
+      RowTotals totals[2];
+      output.clear();
+      KEEP_ROLLED do {
+        const Weights weights = first_column == 0 ? form_weights(totals) : receive_weights(totals);
+        const auto add = [&](int i, float sum, float product) INLINE_LAMBDA { return fmaf(sum, softmax.decay[row_half(i)], product); };
+        if constexpr (Config::kValueIsKey) {
+          start_merged_product(output, weights, columns_of(feed.keys[block_turn], first_column), add);
+          finish_products(output);
+          feed.keys.release(block_turn);
+        } else {
+          feed.values.wait_until_full(block_turn);
+          start_merged_product(output, weights, columns_of(feed.values[block_turn], first_column), add);
+          finish_products(output);
+          feed.values.release(block_turn);
+        }
+        ++block_turn, key += kKeys;
+      } while (key < key_end);
+      write_results(item_turn, totals);
+    }
+  }
+
+  INLINE Weights form_weights(RowTotals (&totals)[2]) {
+    Scores scores;
+    if constexpr (Config::kSliced) scores.clear();
+    KEEP_ROLLED for (int slice = 0; slice < feed.slices(); ++slice) {
+      const u32 turn = block_turn * feed.slices() + slice, query_turn = Config::kSliced ? turn : item_turn;
+      feed.queries.wait_until_full(query_turn);
+      feed.keys.wait_until_full(turn);
+      const auto queries = rows_of(feed.queries[query_turn], first_row);
+      if constexpr (Config::kSliced) {
+        start_merged_product(scores, queries, rows_of(feed.keys[turn]), [](int, float sum, float product) INLINE_LAMBDA { return sum + product; });
+      } else {
+        start_product(scores, queries, rows_of(feed.keys[turn]));
+      }
+      finish_products(scores);
+      if (!Config::kValueIsKey) feed.keys.release(turn);
+      if (Config::kSliced || is_last_block()) feed.queries.release(query_turn);
+    }
+    weigh(scores);
+    const Weights weights(scores);
+    if (kSharesWeights || is_last_block()) totals[0] = softmax.totals(0), totals[1] = softmax.totals(1);
+    if constexpr (kSharesWeights) {
+      shared_weights.vacancy(block_turn).wait();
+      weights.store_warp_rows(shared_weights[block_turn], warp_in_group() * 16, 0);
+      UNROLL for (int half = 0; half < 2; ++half) {
+        if (thread_column() == 0) shared_rows[thread_row() + 8 * half] = {totals[half], softmax.decay[half]};
+      }
+      shared_weights.vacancy(block_turn).publish();
+    }
+    return weights;
+  }
+
+  INLINE Weights receive_weights(RowTotals (&totals)[2]) {
+    if constexpr (kSharesWeights) {
+      feed.keys.wait_until_full(block_turn);
+      shared_weights.wait_until_full(block_turn);
+      const Weights weights(rows_of(shared_weights[block_turn]));
+      UNROLL for (int half = 0; half < 2; ++half) {
+        totals[half] = shared_rows[thread_row() + 8 * half].totals;
+        softmax.decay[half] = shared_rows[thread_row() + 8 * half].decay;
+      }
+      shared_weights.release(block_turn);
+      return weights;
+    } else {
+      __builtin_unreachable();
+    }
+  }
+
+  // Returns whether there is another item.
+  INLINE bool open_item() {
+    feed.items.wait_until_full(++item_turn);
+    const Item& item = feed.item(item_turn);
+    key = uniform(item.key_begin), key_end = uniform(item.key_end);
+    shared_end = p.scale.sign > 0.f ? uniform(item.shared_end) : 0;
+    UNROLL for (int half = 0; half < 2; ++half) visible_end[half] = p.work.row(item, first_row + thread_row() + 8 * half).visible_end;
+    softmax.reset();
+    return uniform(item.packed_count) > 0;
+  }
+
+  INLINE bool is_last_block() const { return key + kKeys >= key_end; }
+
+  INLINE void weigh(Scores& scores) {
+    if (key + kKeys > shared_end) {
+      const auto visible = [&](int half) INLINE_LAMBDA { return greater(lesser(visible_end[half], key_end), key) - key; };
+      Softmax::mask(scores, {visible(0), visible(1)}, p.scale);
+    }
+    softmax.absorb<(Format::kParts > 1)>(scores, p.scale);
+  }
+
+  INLINE void write_results(u32 turn, const RowTotals (&totals)[2]) {
+    const Item item = feed.item(turn);
+    const Results<Element>& results = p.results;
+    const int index = first_row + thread_row();
+    const bool writes_totals = first_column == 0 && thread_column() == 0;
+    feed.items.release(turn);
+    if (uniform(item.slot) >= 0) {
+      UNROLL for (int half = 0; half < 2; ++half) {
+        const Position at{item.slot, 0, index + 8 * half, 0};
+        Region<float> row = results.partial_outputs.from(at.moved(0, first_column));
+        row.rows = at.row < item.packed_count;
+        scatter_row(row, output, half);
+        if (row.rows && writes_totals) *reinterpret_cast<RowTotals*>(results.partial_totals.from(at).corner) = totals[half];
+      }
+      return;
+    }
+    const QueryRow rows[2] = {p.work.row(item, index), p.work.row(item, index + 8)};
+    output.scale_rows({totals[0].normaliser(), totals[1].normaliser()});
+    UNROLL for (int half = 0; half < 2; ++half) {
+      Region<Element> row = results.output.from(rows[half].at.moved(0, item.value_slice * Inputs::kValueColumns + first_column));
+      row.rows = rows[half].exists;
+      scatter_row(row, output, half);
+      if (row.rows && writes_totals && item.value_slice == 0) *results.lse.from(rows[half].at).corner = totals[half].lse(p.scale);
+    }
+  }
+};

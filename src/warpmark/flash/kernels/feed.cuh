@@ -1,0 +1,143 @@
+// The loading side of attention, and the rings through which it feeds the warpgroups that compute.
+#pragma once
+
+#include "flash/kernels/softmax.cuh"
+#include "flash/kernels/work.cuh"
+
+template <class Config> struct AttendParams {
+  using Element = typename Config::Element;
+
+  TiledMatrix<Element> query[2], key[2], value;  // the second of each pair is MLA's rope part
+  Results<Element> results;
+  WorkOf<Config> work;
+  Matrix<int> queue;  // counts the tickets drawn; left out if no block needs a second item
+  Scale scale;
+  int depth_slices, first_rope_slice;
+};
+
+// With kSliced the depth does not fit, and queries and keys pass through their rings a slice at a time.
+// With kValueIsKey the keys' first columns are the values, as in MLA.
+template <class Config> struct Feed {
+  using Element = typename Config::Element;
+  using Format = typename Choose<kSame<Element, float>, FullRange<float>, ::Format<Element>>::Type;
+  static constexpr int kRows = Config::kRows, kKeys = Config::kKeys, kDepth = Config::kDepth, kRopeDepth = Config::kRopeDepth;
+  static constexpr int kRowGroups = kRows / kTileRows, kWarpgroups = kRowGroups * Config::kColumnGroups;
+  static constexpr int kValueColumns = Config::kWidth * Config::kColumnGroups, kItemStages = 4;
+  static constexpr bool kSliced = Config::kSliced, kValueIsKey = Config::kValueIsKey;
+  using QueryGather = RowGather<Element, Format, kTileRows>;
+  using KeyGather = RowGather<Element, Format, kKeys>;
+
+  const AttendParams<Config>& p;
+  Item* const listed;
+  const Ring<NoTile, kItemStages> items;
+  const Ring<SharedTile<Format, kRows, kDepth + kRopeDepth>, Config::kQueryStages> queries;
+  const Ring<SharedTile<Format, kKeys, kDepth + kRopeDepth>, Config::kKeyStages> keys;
+  const Ring<typename Choose<kValueIsKey, NoTile, SharedTile<Format, kKeys, kValueColumns>>::Type, Config::kValueStages> values;
+
+  INLINE Feed(const AttendParams<Config>& p, SharedArena& arena)
+      : p(p), listed(*arena.take_small<Item[kItemStages]>()), items(arena, 1, 1 + kWarpgroups),
+        queries(arena, kWarpgroupWarps, kRowGroups), keys(arena, kWarpgroupWarps, kValueIsKey ? kWarpgroups : kRowGroups),
+        values(arena, kWarpgroupWarps, kWarpgroups) {}
+
+  INLINE const Item& item(u32 turn) const { return listed[turn % kItemStages]; }
+  INLINE int slices() const { return kSliced ? p.depth_slices : 1; }
+
+  // An item without keys still takes one block, of zeros, so that both sides need no other case.
+  INLINE void run() const {
+    const bool leads = uniform_warp_index() == 0;
+    if (leads) announce(0);
+    KEEP_ROLLED for (u32 item_turn = 0, block_turn = 0;; ++item_turn) {
+      items.wait_until_full(item_turn);
+      const Item current = item(item_turn);
+      items.release(item_turn);
+      if (current.packed_count == 0) return;
+      Position row = p.work.key(current, current.key_begin + KeyGather::row());
+      if constexpr (!kSliced) load_queries(current, item_turn, 0);
+      KEEP_ROLLED for (int first = current.key_begin; first == current.key_begin || first < current.key_end; first += kKeys, ++block_turn) {
+        const Position next_row = p.work.key(current, first + kKeys + KeyGather::row());
+        KEEP_ROLLED for (int slice = 0; slice < slices(); ++slice) {
+          if constexpr (kSliced) load_queries(current, block_turn * slices() + slice, slice);
+          load_keys(current, first, row, block_turn * slices() + slice, slice);
+        }
+        // The next ticket is drawn late, which balances better, but soon enough to hide its latency.
+        if (leads && first + kKeys >= current.key_end) announce(item_turn + 1);
+        if constexpr (!kValueIsKey) load_values(current, first, row, block_turn);
+        row = next_row;
+        if (first + kKeys + KeyGather::row() < current.key_end) {
+          KeyGather::template prefetch<kDepth>(p.key[0].from(row));
+          if constexpr (!kValueIsKey) KeyGather::template prefetch<kValueColumns>(p.value.from(row.moved(0, current.value_slice * kValueColumns)));
+        }
+      }
+    }
+  }
+
+ private:
+  INLINE void announce(u32 turn) const {
+    items.vacancy(turn).wait();
+    if (lane_index() == 0) {
+      const bool exists = turn == 0 || p.queue.exists();
+      listed[turn % kItemStages] = exists ? p.work.item(turn == 0 ? blockIdx.x : gridDim.x + atomicAdd(p.queue.data, 1)) : Item{};
+    }
+    items.vacancy(turn).publish();
+  }
+
+  static INLINE Region<Element> only_if(bool exists, Region<Element> row) {
+    row.rows = exists;
+    return row;
+  }
+
+  // Fills a tile's depth with a slice of the row at `at`, or with all of it and its rope part.
+  template <class Gather, class Tile>
+  INLINE void gather_depth(Tile tile, int first_row, const TiledMatrix<Element> (&parts)[2], Position at, bool exists, int slice) const {
+    const bool is_rope = kSliced && slice >= p.first_rope_slice;
+    const int column = (is_rope ? slice - p.first_rope_slice : slice) * kDepth;
+    Gather::template load<kDepth>(tile, first_row, 0, only_if(exists, parts[is_rope].from(at.moved(0, column))));
+    if constexpr (kRopeDepth > 0) Gather::template load<kRopeDepth>(tile, first_row, kDepth, only_if(exists, parts[1].from(at)));
+  }
+
+  INLINE void load_queries(const Item& current, u32 turn, int slice) const {
+    QueryRow row = p.work.row(current, QueryGather::row());
+    queries.vacancy(turn).wait();
+    KEEP_ROLLED for (int first_row = 0; first_row < kRows; first_row += kTileRows) {
+      const QueryRow next = p.work.row(current, first_row + kTileRows + QueryGather::row());
+      gather_depth<QueryGather>(queries[turn], first_row, p.query, row.at, row.exists, slice);
+      row = next;
+    }
+    QueryGather::publish(queries.vacancy(turn));
+  }
+
+  // TMA takes a dense block, unless keys past the item's end must be zeroed: a hidden NaN is still a NaN.
+  template <class Tile>
+  INLINE bool loads_by_boxes(Tile tile, const TiledMatrix<Element>& source, const Item& current, int first, int column, const Vacancy& stage) const {
+#if HOPPER
+    if constexpr (!Config::kPaged && Format::kParts == 1) {
+      if (source.access() != Access::kBoxes || !source.matrix.exists()) return false;
+      if (first + kKeys > current.key_end && current.key_end < source.matrix.rows) return false;
+      if (uniform_warp_index() == 0 && ptx::is_elected()) {
+        load_boxes<kKeys, Tile::kColumns>(tile.base, source, p.work.key(current, first).moved(0, column), stage.filled);
+      }
+      stage.publish();
+      return true;
+    }
+#endif
+    return false;
+  }
+
+  INLINE void load_keys(const Item& current, int first, Position row, u32 turn, int slice) const {
+    const Vacancy stage = keys.vacancy(turn);
+    stage.wait();
+    if (loads_by_boxes(keys[turn], p.key[0], current, first, slice * kDepth, stage)) return;
+    gather_depth<KeyGather>(keys[turn], 0, p.key, row, first + KeyGather::row() < current.key_end, slice);
+    KeyGather::publish(stage);
+  }
+
+  INLINE void load_values(const Item& current, int first, Position row, u32 turn) const {
+    const Vacancy stage = values.vacancy(turn);
+    const int column = current.value_slice * kValueColumns;
+    stage.wait();
+    if (loads_by_boxes(values[turn], p.value, current, first, column, stage)) return;
+    const bool exists = first + KeyGather::row() < current.key_end;
+    KeyGather::template load<kValueColumns>(values[turn], 0, 0, only_if(exists, p.value.from(row.moved(0, column))));
+    KeyGather::publish(stage);
+  }
+};
