@@ -1,13 +1,24 @@
 """CUDA kernels that NVRTC compiles at run time. Importing this package starts no CUDA."""
 
+from warpmark.flash.api import append_to_cache, attention, paged_attention, paged_mla
+from warpmark.flash.page_plan import PagePlan
+from warpmark.flash.plan_buffer import PlanBuffer
 from warpmark.recurrent.api import RecurrentGradients, recurrent_attention, recurrent_attention_backward
+from warpmark.runtime.capture import GraphMemory
 from warpmark.runtime.device import NoDeviceError, require_device
 from warpmark.runtime.operation import Saved
 
 __all__ = [
+    "GraphMemory",
     "NoDeviceError",
+    "PagePlan",
+    "PlanBuffer",
     "RecurrentGradients",
     "Saved",
+    "append_to_cache",
+    "attention",
+    "paged_attention",
+    "paged_mla",
     "recurrent_attention",
     "recurrent_attention_backward",
     "require_device",

@@ -1,5 +1,6 @@
 """Device time and call time, in seconds. Several calls are timed in alternating order, so that drift hits all alike."""
 
+import contextlib
 import functools
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -7,6 +8,7 @@ from typing import Any, Generic, TypeVar
 
 import cupy
 
+import warpmark
 from warpmark_bench.memory import private_pool
 from warpmark_bench.workload import Call
 
@@ -32,7 +34,8 @@ class Replay(Generic[Result]):
     def __init__(self, call: Callable[[], Result]) -> None:
         stream = cupy.cuda.get_current_stream()
         # The graph keeps using memory that the call has freed, so nothing else may be given that memory.
-        with cupy.cuda.using_allocator(private_pool(self).malloc):
+        self._memory = getattr(warpmark, "GraphMemory", contextlib.nullcontext)()  # old commits have none
+        with self._memory, cupy.cuda.using_allocator(private_pool(self).malloc):
             stream.begin_capture()
             try:
                 self.result = call()

@@ -3,6 +3,7 @@
 from math import e, log2
 from typing import NamedTuple
 
+from warpmark.flash.balance import ITEM_COST, MERGE_COST
 from warpmark.flash.tiling import Tiling, choose_tiling
 from warpmark.runtime.compiler import Kernel
 from warpmark.runtime.params import Divisor, Struct, by_rows, loaded
@@ -12,7 +13,6 @@ from warpmark.runtime.views import ITEM_BYTES, VECTOR_BYTES, View, divide_up
 _MERGE_THREADS = 128
 _SMALLEST_NORMAL = 2.0**-126
 _SECTION_BYTES = 20 << 20  # of keys and values, that stay in L2 together
-_ITEM_COST, _MERGE_COST = 1.5, 3.0  # in blocks of keys
 _MOST_PIECES = 64
 
 
@@ -69,7 +69,7 @@ def _pieces(tiles: int, blocks: int, multiprocessors: int) -> int:
 
     def time(pieces: int) -> float:
         rounds = divide_up(tiles * pieces, multiprocessors)
-        return rounds * (divide_up(blocks, pieces) + _ITEM_COST) + (pieces > 1) * _MERGE_COST
+        return rounds * (divide_up(blocks, pieces) + ITEM_COST) + (pieces > 1) * MERGE_COST
 
     return min(range(1, min(_MOST_PIECES, 4 * multiprocessors // tiles) + 1), key=time) if tiles else 1
 
@@ -155,7 +155,12 @@ def _launch(plan: Plan, attention: Attention, tiling: Tiling, work: _Work) -> No
     row_vectors = tiling.value_columns * ITEM_BYTES[dtype] // VECTOR_BYTES
     rows = min(tiling.rows, attention.query.shape[2] * attention.group)
     blocks_per_tile = divide_up(rows * row_vectors, _MERGE_THREADS)
-    config = {"Element": dtype, "kPaged": work.is_paged, "kRows": tiling.rows, "kKeys": tiling.keys}
+    config: dict[str, str | int] = {
+        "Element": dtype,
+        "kPaged": work.is_paged,
+        "kRows": tiling.rows,
+        "kKeys": tiling.keys,
+    }
     plan.launch(
         Kernel("flash", "merge", _MERGE_THREADS, 0, tuple(config.items()), resident_blocks=4),
         work.split_tiles * blocks_per_tile,

@@ -28,6 +28,7 @@ class Tiling(NamedTuple):
     query_stages: int = 1
     key_stages: int = 1
     value_stages: int = 1
+    holds_queries: bool = False  # in registers, which spares shared memory's bandwidth and a stage
 
     @property
     def threads(self) -> int:
@@ -76,7 +77,16 @@ def _choose(gpu: Gpu, dtype: str, depth: int, rope_depth: int, value_depth: int,
     tiling = next(filter(fits, _candidates(gpu, dtype, depth, rope_depth, value_depth, tall)))
     # Tall tiles gain most from having the next item's queries ready, and short ones from more keys in flight.
     growth = ["key_stages", *["value_stages"] * (not tiling.value_is_key)] * _MOST_STAGES
-    growth.insert(0 if tall and tiling.key_stages > 1 else 2, "query_stages")
+    if (
+        gpu.is_hopper
+        and dtype != "float32"
+        and not rope_depth
+        and tiling.rows <= 128
+        and max(depth, value_depth) <= 128
+    ):
+        tiling = tiling._replace(holds_queries=True)
+    else:
+        growth.insert(0 if tall and tiling.key_stages > 1 else 2, "query_stages")
     for field in growth:
         grown = tiling._replace(**{field: min(getattr(tiling, field) + 1, _MOST_STAGES)})
         tiling = grown if fits(grown) else tiling

@@ -5,9 +5,9 @@ from collections.abc import Callable, Collection, Mapping
 from warpmark.recurrent import blocked, step, sweep
 from warpmark.recurrent.finish import ArraySum, finish
 from warpmark.recurrent.pieces import Cut, groups, plan_within
-from warpmark.recurrent.problem import Gradients, Problem, required, window
+from warpmark.recurrent.problem import Gradients, Problem, window
 from warpmark.recurrent.scan import scan
-from warpmark.runtime.checks import require, result
+from warpmark.runtime.checks import require, required, result
 from warpmark.runtime.device import Gpu
 from warpmark.runtime.plan import SCRATCH_ALLOWANCE_BYTES, Plan
 from warpmark.runtime.views import View, divide_up

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from warpmark.runtime.checks import require, require_float, require_rank
+from warpmark.runtime.checks import require, require_float, require_rank, required
 from warpmark.runtime.views import View
 
 MAX_LATENT = 65_536
@@ -130,9 +130,3 @@ class Gradients(NamedTuple):
 
     def recurrence(self, problem: Problem) -> Recurrence:
         return Recurrence(problem.query, self.context, self.final_state, self.state, reverse=True)
-
-
-def required(views: Mapping[str, View], name: str) -> View:
-    if name not in views:
-        raise TypeError(f"{name} is None; expected a CUDA array")
-    return views[name]

@@ -103,10 +103,15 @@ class PyTorch(Library):
     def describe(self, array: Array) -> tuple[Layout, int]:
         address = array.data_ptr()
         device = array.get_device() if array.is_cuda else -1
-        return (array.shape, array.stride(), array.dtype, device, address % VECTOR_BYTES), address
+        dtype = None if array.is_neg() else array.dtype
+        return (array.shape, array.stride(), dtype, device, address % VECTOR_BYTES), address
 
     def view(self, name: str, layout: Layout) -> View:
         shape, strides, dtype, _, misalignment = layout
+        if dtype is None:
+            raise ValueError(
+                f"{name} is lazily negated, so its memory has the wrong sign; expected {name}.resolve_neg()"
+            )
         return View(name, str(dtype).removeprefix("torch."), tuple(shape), strides, 0, not misalignment)
 
     def empty(self, shape: tuple[int, ...], dtype: str, device: int) -> tuple[Array, int]:

@@ -7,7 +7,8 @@ only posts a semaphore, and a later call frees what has been posted.
 
 import ctypes
 import threading
-from typing import Any
+from contextvars import ContextVar, Token
+from typing import Any, Self
 
 from cuda.bindings import driver
 
@@ -20,10 +21,32 @@ _libc.malloc.restype = ctypes.c_void_p
 # One entry for each capture, however many calls it has, since later calls poll them all.
 _held: dict[int, tuple[ctypes.c_void_p, list[object]]] = {}
 _lock = threading.Lock()
+_callers_owners: ContextVar[list[object] | None] = ContextVar("owners", default=None)
+
+
+class GraphMemory:
+    """Owns the scratch and index memory of the calls that are captured inside its `with` block.
+
+    Keep it for as long as the graph. Without one the graph owns that memory, which adds about 2 µs to each replay.
+    """
+
+    def __init__(self) -> None:
+        self._owners: list[object] = []
+        self._entries: list[Token[list[object] | None]] = []
+
+    def __enter__(self) -> Self:
+        self._entries.append(_callers_owners.set(self._owners))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _callers_owners.reset(self._entries.pop())
 
 
 def hold_if_capturing(stream: int, owner: object) -> None:
     if not stream or not checked(driver.cuStreamIsCapturing(stream)):
+        return
+    if (owners := _callers_owners.get()) is not None:
+        owners.append(owner)
         return
     capture_id, graph = driver.cuStreamGetCaptureInfo(stream)[2:4]
     release_finished()

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from warpmark.runtime.views import ITEM_BYTES, View
+from warpmark.runtime.views import FLOAT_TYPES, ITEM_BYTES, View
 
 MAX_EXTENT = 2**31 - 2**16  # kernels count along one dimension in 32 bits, and look a tile past its end
 
@@ -17,7 +17,7 @@ def required(views: Mapping[str, View], name: str) -> View:
 
 
 def require_float(view: View) -> None:
-    if view.dtype not in ITEM_BYTES:
+    if view.dtype not in FLOAT_TYPES:
         raise TypeError(f"{view.buffer} has type {view.dtype}; expected float32, float16 or bfloat16")
 
 

@@ -222,8 +222,6 @@ class PreparedCall:
         self._inputs = [view for name, view in views.items() if name in signature.inputs]
         self._buffers = [view for name, view in views.items() if name not in signature.inputs]
         self._launcher = Launcher(plan, device)
-        # Allocators hand out the same few addresses again and again.
-        self._bound = lru_cache(maxsize=128)(self._bind)
 
     def run(
         self, library: Library, stream: int, arrays: Sequence[Array], addresses: list[int], saved_address: int = 0
@@ -236,7 +234,7 @@ class PreparedCall:
         if self._scratch_bytes:
             release_finished()
             _scratch, scratch_address = library.scratch(self._scratch_bytes, self.device, stream)
-        launch_all(self._bound(stream, scratch_address, saved_address, *addresses))
+        launch_all(_bound(self, stream, scratch_address, saved_address, *addresses))
         return results
 
     def _bind(self, stream: int, scratch: int, saved: int, *arrays: int) -> list[BoundLaunch]:
@@ -245,3 +243,7 @@ class PreparedCall:
             require_disjoint(self._buffers, self._inputs, addresses, self._in_place)
         addresses |= {buffer: scratch + offset for buffer, offset in self._offsets.items()} | {SAVED: saved}
         return self._launcher.bind(addresses, stream)
+
+
+# Allocators hand out the same few addresses again and again. One cache for all calls bounds the memory.
+_bound = lru_cache(maxsize=4096)(PreparedCall._bind)

@@ -62,6 +62,9 @@ template <class Config> struct Attend {
   // A block's scores and the block before's outputs are on the tensor cores together, and the softmax runs beside
   // the second. The pipeline runs on across items. Its first and last products work on stale tiles and are dropped.
   INLINE void run_overlapped() {
+    using SharedQueries = decltype(rows_of(feed.queries[0]));
+    using Queries = typename Choose<Config::kHoldsQueries, Fragments<Format, Config::kDepth>, SharedQueries>::Type;
+    Queries queries(rows_of(feed.queries[0]));
     Scores scores;
     scores.clear();
     output.clear();
@@ -73,16 +76,18 @@ template <class Config> struct Attend {
       const Softmax before = softmax;
       const bool opens = key >= key_end, is_live = !opens || open_item();
       if (opens && is_live) feed.queries.wait_until_full(item_turn);
+      if (opens) queries = Queries(rows_of(feed.queries[item_turn], first_row));
+      if (opens && Queries::kInRegisters) feed.queries.release(item_turn);
       if (is_live) feed.keys.wait_until_full(block_turn);
       take_turn();
-      start_product(scores, rows_of(feed.queries[item_turn], first_row), rows_of(feed.keys[block_turn]));
+      start_product(scores, queries, rows_of(feed.keys[block_turn]));
       if (block_turn > 0) feed.values.wait_until_full(block_turn - 1);
       start_product(output, weights, columns_of(feed.values[block_turn - (block_turn > 0)]), true);
       pass_turn();
 
       finish_products<1>(scores);
       feed.keys.release(block_turn);
-      if (is_last_block()) feed.queries.release(item_turn);
+      if (!Queries::kInRegisters && is_last_block()) feed.queries.release(item_turn);
       weigh(scores);
       // Each branch waits for itself, or ptxas would move the wait ahead of the exponentials.
       if (opens) {
@@ -97,7 +102,7 @@ template <class Config> struct Attend {
       } else {
         finish_products(output);
         feed.values.release(block_turn - 1);
-        output.scale_rows(softmax.decay);
+        if (softmax.has_decayed) output.scale_rows(softmax.decay);
       }
     }
   }
@@ -112,25 +117,32 @@ template <class Config> struct Attend {
 
   INLINE void run_in_order() {
     while (open_item()) {
-      RowTotals totals[2];
+      RowTotals totals[2] = {};
       output.clear();
       KEEP_ROLLED do {
         const Weights weights = first_column == 0 ? form_weights(totals) : receive_weights(totals);
-        const auto add = [&](int i, float sum, float product) INLINE_LAMBDA { return fmaf(sum, softmax.decay[row_half(i)], product); };
-        if constexpr (Config::kValueIsKey) {
-          start_merged_product(output, weights, columns_of(feed.keys[block_turn], first_column), add);
-          finish_products(output);
-          feed.keys.release(block_turn);
-        } else {
-          feed.values.wait_until_full(block_turn);
-          start_merged_product(output, weights, columns_of(feed.values[block_turn], first_column), add);
-          finish_products(output);
-          feed.values.release(block_turn);
-        }
+        if constexpr (Config::kValueIsKey) add_values(weights, feed.keys, totals);
+        else add_values(weights, feed.values, totals);
         ++block_turn, key += kKeys;
       } while (key < key_end);
       write_results(item_turn, totals);
     }
+  }
+
+  template <class ValueRing> INLINE void add_values(const Weights& weights, const ValueRing& values, const RowTotals (&totals)[2]) {
+    if (!Config::kValueIsKey) values.wait_until_full(block_turn);
+    const auto columns = columns_of(values[block_turn], first_column);
+    if constexpr (Format::kParts == 1) {
+      if (softmax.has_decayed) output.scale_rows(softmax.decay);
+      start_product(output, weights, columns, true);
+    } else {
+      start_merged_product(output, weights, columns, [&](int i, float sum, float product) INLINE_LAMBDA {
+        return fmaf(sum, softmax.decay[row_half(i)], product);
+      });
+    }
+    if (kSharesWeights && first_column == 0) share_weights(weights, totals);
+    finish_products(output);
+    values.release(block_turn);
   }
 
   INLINE Weights form_weights(RowTotals (&totals)[2]) {
@@ -151,8 +163,11 @@ template <class Config> struct Attend {
       if (Config::kSliced || is_last_block()) feed.queries.release(query_turn);
     }
     weigh(scores);
-    const Weights weights(scores);
-    if (kSharesWeights || is_last_block()) totals[0] = softmax.totals(0), totals[1] = softmax.totals(1);
+    if (is_last_block()) totals[0] = softmax.totals(0), totals[1] = softmax.totals(1);
+    return Weights(scores);
+  }
+
+  INLINE void share_weights(const Weights& weights, const RowTotals (&totals)[2]) {
     if constexpr (kSharesWeights) {
       shared_weights.vacancy(block_turn).wait();
       weights.store_warp_rows(shared_weights[block_turn], warp_in_group() * 16, 0);
@@ -161,7 +176,6 @@ template <class Config> struct Attend {
       }
       shared_weights.vacancy(block_turn).publish();
     }
-    return weights;
   }
 
   INLINE Weights receive_weights(RowTotals (&totals)[2]) {
@@ -173,6 +187,7 @@ template <class Config> struct Attend {
         totals[half] = shared_rows[thread_row() + 8 * half].totals;
         softmax.decay[half] = shared_rows[thread_row() + 8 * half].decay;
       }
+      softmax.has_decayed = __any_sync(~0u, softmax.decay[0] != 1.f || softmax.decay[1] != 1.f);
       shared_weights.release(block_turn);
       return weights;
     } else {
