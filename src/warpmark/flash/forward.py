@@ -10,9 +10,9 @@ from warpmark.runtime.params import Divisor, Struct, by_rows, loaded
 from warpmark.runtime.plan import Plan
 from warpmark.runtime.views import ITEM_BYTES, VECTOR_BYTES, View, divide_up
 
-_MERGE_THREADS = 128
+_MERGE_THREADS, _MERGE_RESIDENTS = 128, 4
 _SMALLEST_NORMAL = 2.0**-126
-_SECTION_BYTES = 20 << 20  # of keys and values, that stay in L2 together
+_SECTION_BYTES = 10 << 20  # of keys and values, that stay in L2 together
 _MOST_PIECES = 64
 
 
@@ -154,7 +154,9 @@ def _launch(plan: Plan, attention: Attention, tiling: Tiling, work: _Work) -> No
 
     row_vectors = tiling.value_columns * ITEM_BYTES[dtype] // VECTOR_BYTES
     rows = min(tiling.rows, attention.query.shape[2] * attention.group)
-    blocks_per_tile = divide_up(rows * row_vectors, _MERGE_THREADS)
+    # A tile may have far fewer rows than it could, so there is one wave of blocks, and each takes what is left.
+    room = _MERGE_RESIDENTS * plan.gpu.multiprocessors // max(work.split_tiles, 1)
+    blocks_per_tile = max(1, min(room, divide_up(rows * row_vectors, _MERGE_THREADS)))
     config: dict[str, str | int] = {
         "Element": dtype,
         "kPaged": work.is_paged,
@@ -162,7 +164,7 @@ def _launch(plan: Plan, attention: Attention, tiling: Tiling, work: _Work) -> No
         "kKeys": tiling.keys,
     }
     plan.launch(
-        Kernel("flash", "merge", _MERGE_THREADS, 0, tuple(config.items()), resident_blocks=4),
+        Kernel("flash", "merge", _MERGE_THREADS, 0, tuple(config.items()), resident_blocks=_MERGE_RESIDENTS),
         work.split_tiles * blocks_per_tile,
         *(results, work.params, scale, Divisor(blocks_per_tile), Divisor(row_vectors)),
     )

@@ -77,13 +77,8 @@ def _choose(gpu: Gpu, dtype: str, depth: int, rope_depth: int, value_depth: int,
     tiling = next(filter(fits, _candidates(gpu, dtype, depth, rope_depth, value_depth, tall)))
     # Tall tiles gain most from having the next item's queries ready, and short ones from more keys in flight.
     growth = ["key_stages", *["value_stages"] * (not tiling.value_is_key)] * _MOST_STAGES
-    if (
-        gpu.is_hopper
-        and dtype != "float32"
-        and not rope_depth
-        and tiling.rows <= 128
-        and max(depth, value_depth) <= 128
-    ):
+    has_registers = tiling.rows <= 128 and max(depth, value_depth) <= (_PANEL if dtype == "float32" else 128)
+    if gpu.is_hopper and has_registers and not rope_depth:
         tiling = tiling._replace(holds_queries=True)
     else:
         growth.insert(0 if tall and tiling.key_stages > 1 else 2, "query_stages")

@@ -88,10 +88,7 @@ template <class Element> struct Region {
 
   INLINE void write_vector(Vector<Element> vector, int row = 0) const {
     if (!holds(row, 0)) return;
-    if (has_vectors) {
-      *reinterpret_cast<Vector<Element>*>(at(row, 0)) = vector;
-      return;
-    }
+    if (has_vectors) return ptx::store_global(at(row, 0), vector.words);
     KEEP_ROLLED for (int column = 0; column < lesser(kWidth, columns); ++column, vector.shift_in(0)) {
       *reinterpret_cast<Bits*>(at(row, column)) = vector.words[0];
     }

@@ -20,6 +20,8 @@ struct Index { unsigned x; };
 static Index threadIdx, blockIdx, gridDim;
 alignas(1024) static unsigned char shared_memory[228 * 1024];
 
+inline float __fdividef(float a, float b) { return a / b; }
+#define __logf logf
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
 

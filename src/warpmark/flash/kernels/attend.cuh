@@ -20,6 +20,7 @@ template <class Config> struct Attend {
   static constexpr int kRegisters = ((kWarpgroups > 2 ? 512 : 504) - kLoaderRegisters) / kWarpgroups / 8 * 8;
   using Scores = Accumulator<kKeys>;
   using Weights = Fragments<Format, kKeys>;
+  using Queries = typename Choose<Config::kHoldsQueries, Fragments<Format, Config::kDepth>, Operand<typename Inputs::QueryTile, false>>::Type;
 
   struct SharedRow {
     RowTotals totals;
@@ -62,8 +63,6 @@ template <class Config> struct Attend {
   // A block's scores and the block before's outputs are on the tensor cores together, and the softmax runs beside
   // the second. The pipeline runs on across items. Its first and last products work on stale tiles and are dropped.
   INLINE void run_overlapped() {
-    using SharedQueries = decltype(rows_of(feed.queries[0]));
-    using Queries = typename Choose<Config::kHoldsQueries, Fragments<Format, Config::kDepth>, SharedQueries>::Type;
     Queries queries(rows_of(feed.queries[0]));
     Scores scores;
     scores.clear();
@@ -75,9 +74,7 @@ template <class Config> struct Attend {
       pin(weights);  // or they would be rounded during this warpgroup's turn
       const Softmax before = softmax;
       const bool opens = key >= key_end, is_live = !opens || open_item();
-      if (opens && is_live) feed.queries.wait_until_full(item_turn);
-      if (opens) queries = Queries(rows_of(feed.queries[item_turn], first_row));
-      if (opens && Queries::kInRegisters) feed.queries.release(item_turn);
+      if (opens && is_live) queries = take_queries(item_turn);
       if (is_live) feed.keys.wait_until_full(block_turn);
       take_turn();
       start_product(scores, queries, rows_of(feed.keys[block_turn]));
@@ -107,6 +104,13 @@ template <class Config> struct Attend {
     }
   }
 
+  INLINE Queries take_queries(u32 turn) const {
+    feed.queries.wait_until_full(turn);
+    const Queries queries(rows_of(feed.queries[turn], first_row));
+    if constexpr (Queries::kInRegisters) feed.queries.release(turn);
+    return queries;
+  }
+
   // Warpgroups start their products in turn, so that one's softmax falls beside the others' products.
   INLINE void take_turn() const {
     if constexpr (kWarpgroups > 1) ptx::sync_threads(1 + warpgroup, 2 * kWarpgroupThreads);
@@ -118,9 +122,10 @@ template <class Config> struct Attend {
   INLINE void run_in_order() {
     while (open_item()) {
       RowTotals totals[2] = {};
+      const Queries queries = first_column == 0 && !Config::kSliced ? take_queries(item_turn) : Queries(rows_of(feed.queries[0]));
       output.clear();
       KEEP_ROLLED do {
-        const Weights weights = first_column == 0 ? form_weights(totals) : receive_weights(totals);
+        const Weights weights = first_column == 0 ? form_weights(queries, totals) : receive_weights(totals);
         if constexpr (Config::kValueIsKey) add_values(weights, feed.keys, totals);
         else add_values(weights, feed.values, totals);
         ++block_turn, key += kKeys;
@@ -145,22 +150,24 @@ template <class Config> struct Attend {
     values.release(block_turn);
   }
 
-  INLINE Weights form_weights(RowTotals (&totals)[2]) {
+  INLINE Weights form_weights(const Queries& queries, RowTotals (&totals)[2]) {
     Scores scores;
-    if constexpr (Config::kSliced) scores.clear();
-    KEEP_ROLLED for (int slice = 0; slice < feed.slices(); ++slice) {
-      const u32 turn = block_turn * feed.slices() + slice, query_turn = Config::kSliced ? turn : item_turn;
-      feed.queries.wait_until_full(query_turn);
-      feed.keys.wait_until_full(turn);
-      const auto queries = rows_of(feed.queries[query_turn], first_row);
-      if constexpr (Config::kSliced) {
-        start_merged_product(scores, queries, rows_of(feed.keys[turn]), [](int, float sum, float product) INLINE_LAMBDA { return sum + product; });
-      } else {
-        start_product(scores, queries, rows_of(feed.keys[turn]));
+    if constexpr (Config::kSliced) {
+      scores.clear();
+      KEEP_ROLLED for (u32 turn = block_turn * feed.slices(); turn < (block_turn + 1) * feed.slices(); ++turn) {
+        feed.keys.wait_until_full(turn);
+        start_merged_product(scores, take_queries(turn), rows_of(feed.keys[turn]),
+                             [](int, float sum, float product) INLINE_LAMBDA { return sum + product; });
+        finish_products(scores);
+        feed.keys.release(turn);
+        feed.queries.release(turn);
       }
+    } else {
+      feed.keys.wait_until_full(block_turn);
+      start_product(scores, queries, rows_of(feed.keys[block_turn]));
       finish_products(scores);
-      if (!Config::kValueIsKey) feed.keys.release(turn);
-      if (Config::kSliced || is_last_block()) feed.queries.release(query_turn);
+      if (!Config::kValueIsKey) feed.keys.release(block_turn);
+      if (!Queries::kInRegisters && is_last_block()) feed.queries.release(item_turn);
     }
     weigh(scores);
     if (is_last_block()) totals[0] = softmax.totals(0), totals[1] = softmax.totals(1);
@@ -220,16 +227,17 @@ template <class Config> struct Attend {
     const Item item = feed.item(turn);
     const Results<Element>& results = p.results;
     const int index = first_row + thread_row();
-    const bool writes_totals = first_column == 0 && thread_column() == 0;
     feed.items.release(turn);
+    // The first two lanes of a row's four write the totals of the upper and the lower row.
+    const bool is_lower = lane_index() % 2, writes_totals = first_column == 0 && lane_index() % 4 < 2;
+    const RowTotals own = is_lower ? totals[1] : totals[0];
     if (uniform(item.slot) >= 0) {
       UNROLL for (int half = 0; half < 2; ++half) {
-        const Position at{item.slot, 0, index + 8 * half, 0};
-        Region<float> row = results.partial_outputs.from(at.moved(0, first_column));
-        row.rows = at.row < item.packed_count;
+        Region<float> row = results.partial_outputs.from({item.slot, 0, index + 8 * half, first_column});
+        row.rows = index + 8 * half < item.packed_count;
         scatter_row(row, output, half);
-        if (row.rows && writes_totals) *reinterpret_cast<RowTotals*>(results.partial_totals.from(at).corner) = totals[half];
       }
+      if (writes_totals) *reinterpret_cast<RowTotals*>(results.partial_totals.from({item.slot, 0, index + 8 * is_lower, 0}).corner) = own;
       return;
     }
     const QueryRow rows[2] = {p.work.row(item, index), p.work.row(item, index + 8)};
@@ -238,7 +246,8 @@ template <class Config> struct Attend {
       Region<Element> row = results.output.from(rows[half].at.moved(0, item.value_slice * Inputs::kValueColumns + first_column));
       row.rows = rows[half].exists;
       scatter_row(row, output, half);
-      if (row.rows && writes_totals && item.value_slice == 0) *results.lse.from(rows[half].at).corner = totals[half].lse(p.scale);
     }
+    const QueryRow row = is_lower ? rows[1] : rows[0];
+    if (writes_totals && row.exists && item.value_slice == 0) *results.lse.from(row.at).corner = own.lse<Element>(p.scale);
   }
 };

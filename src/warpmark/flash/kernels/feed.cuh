@@ -24,13 +24,15 @@ template <class Config> struct Feed {
   static constexpr int kRowGroups = kRows / kTileRows, kWarpgroups = kRowGroups * Config::kColumnGroups;
   static constexpr int kValueColumns = Config::kWidth * Config::kColumnGroups, kItemStages = 4;
   static constexpr bool kSliced = Config::kSliced, kValueIsKey = Config::kValueIsKey;
-  using QueryGather = RowGather<Element, Format, kTileRows>;
+  static constexpr int kGatheredRows = kRows == 2 * kTileRows ? kRows : kTileRows;
+  using QueryTile = SharedTile<Format, kRows, kDepth + kRopeDepth>;
+  using QueryGather = RowGather<Element, Format, kGatheredRows>;
   using KeyGather = RowGather<Element, Format, kKeys>;
 
   const AttendParams<Config>& p;
   Item* const listed;
   const Ring<NoTile, kItemStages> items;
-  const Ring<SharedTile<Format, kRows, kDepth + kRopeDepth>, Config::kQueryStages> queries;
+  const Ring<QueryTile, Config::kQueryStages> queries;
   const Ring<SharedTile<Format, kKeys, kDepth + kRopeDepth>, Config::kKeyStages> keys;
   const Ring<typename Choose<kValueIsKey, NoTile, SharedTile<Format, kKeys, kValueColumns>>::Type, Config::kValueStages> values;
 
@@ -96,12 +98,10 @@ template <class Config> struct Feed {
   }
 
   INLINE void load_queries(const Item& current, u32 turn, int slice) const {
-    QueryRow row = p.work.row(current, QueryGather::row());
-    queries.vacancy(turn).wait();
-    KEEP_ROLLED for (int first_row = 0; first_row < kRows; first_row += kTileRows) {
-      const QueryRow next = p.work.row(current, first_row + kTileRows + QueryGather::row());
+    KEEP_ROLLED for (int first_row = 0; first_row < kRows; first_row += kGatheredRows) {
+      const QueryRow row = p.work.row(current, first_row + QueryGather::row());
+      if (first_row == 0) queries.vacancy(turn).wait();
       gather_depth<QueryGather>(queries[turn], first_row, p.query, row.at, row.exists, slice);
-      row = next;
     }
     QueryGather::publish(queries.vacancy(turn));
   }

@@ -1,4 +1,4 @@
-// Combines the pieces of split tiles, in the order of their keys. A thread takes one vector of one row.
+// Combines the pieces of split tiles, in the order of their keys. A thread takes one vector of one row at a time.
 #pragma once
 
 #include "flash/kernels/softmax.cuh"
@@ -17,13 +17,18 @@ template <class Config> struct Merge {
 
   static INLINE void run(const Params& p) {
     FlatIndex block{blockIdx.x};
-    FlatIndex vector{block.take(p.blocks_per_tile) * kThreads + threadIdx.x};
-    const int column = vector.take(p.row_vectors) * kWidth, index = vector.rest;
-    ptx::follow_previous_kernel();
+    u32 vector = block.take(p.blocks_per_tile) * kThreads + threadIdx.x;
+    // No kernel writes the list of tiles, so it may be read early.
     const Pieces pieces = p.work.split_tile(block.rest);
-    if (index >= pieces.first.packed_count) return;
-    const QueryRow row = p.work.row(pieces.first, index);
+    ptx::follow_previous_kernel();
+    KEEP_ROLLED for (; vector < pieces.first.packed_count * p.row_vectors; vector += p.blocks_per_tile * kThreads) {
+      merge_vector(p, pieces, {vector});
+    }
+  }
 
+  static INLINE void merge_vector(const Params& p, const Pieces& pieces, FlatIndex vector) {
+    const int column = vector.take(p.row_vectors) * kWidth, index = vector.rest;
+    const QueryRow row = p.work.row(pieces.first, index);
     RowTotals merged = {NEGATIVE_INFINITY, 0.f};
     float sums[kWidth] = {};
     KEEP_ROLLED for (int first = 0; first < pieces.count; first += kInFlight) {
@@ -52,6 +57,6 @@ template <class Config> struct Merge {
     UNROLL for (float& sum : sums) sum *= merged.normaliser();
     const int output_column = pieces.first.value_slice * p.row_vectors * kWidth + column;
     p.results.output.from(row.at.moved(0, output_column)).write_vector(Vector<Element>::rounded(sums));
-    if (output_column == 0) *p.results.lse.from(row.at).corner = merged.lse(p.scale);
+    if (output_column == 0) *p.results.lse.from(row.at).corner = merged.lse<Element>(p.scale);
   }
 };

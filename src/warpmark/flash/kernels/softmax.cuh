@@ -20,8 +20,10 @@ struct Scale {
 struct alignas(8) RowTotals {
   float maximum, sum;
 
-  INLINE float normaliser() const { return sum == 0.f ? 0.f : 1.f / sum; }
-  INLINE float lse(const Scale& scale) const { return fmaf(maximum, scale.magnitude, logf(sum)); }
+  INLINE float normaliser() const { return sum == 0.f ? 0.f : __fdividef(1.f, sum); }
+  template <class Element> INLINE float lse(const Scale& scale) const {
+    return fmaf(maximum, scale.magnitude, kSame<Element, float> ? logf(sum) : __logf(sum));
+  }
 };
 
 template <class Element> struct Results {

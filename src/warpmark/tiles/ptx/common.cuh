@@ -30,6 +30,12 @@ INLINE float exp2(float exponent) {
 
 INLINE void prefetch_to_l2(const void* pointer) { asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer)); }
 
+// The compiler sometimes splits a plain assignment into four stores.
+INLINE void store_global(void* target, const u32 (&words)[4]) {
+  asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(target), "r"(words[0]), "r"(words[1]), "r"(words[2]),
+               "r"(words[3]) : "memory");
+}
+
 template <int kWords> INLINE void store_shared(u32 address, const u32* words) {
   if constexpr (kWords == 1) {
     asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(words[0]) : "memory");

@@ -149,6 +149,10 @@ inline void signal_threads(int barrier, int threads) { join(named_barriers[barri
 inline void sync_threads(int barrier, int threads) { meet(named_barriers[barrier], threads); }
 
 template <int kWords> void store_shared(u32 address, const u32* words) { memcpy(shared_at(address, 4 * kWords), words, 4 * kWords); }
+inline void store_global(void* target, const u32 (&words)[4]) {
+  if (uintptr_t(target) % 16) fail("misaligned store");
+  memcpy(target, words, 16);
+}
 inline void load_shared(u32 (&words)[4], u32 address) { memcpy(words, shared_at(address, 16), 16); }
 
 template <bool kTransposed> void load_matrices(u32* words, u32 address) {
