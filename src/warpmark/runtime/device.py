@@ -72,8 +72,8 @@ def open_device(ordinal: int) -> Device:
 def require_device() -> None:
     """Raises NoDeviceError, with the reason, unless the current GPU can run the kernels."""
     _start_driver()
-    status, current = driver.cuCtxGetDevice()
-    open_device(0 if status else int(current))
+    has_context = int(checked(driver.cuCtxGetCurrent()))
+    open_device(int(checked(driver.cuCtxGetDevice())) if has_context else 0)
 
 
 def forget_gpus() -> None:
