@@ -16,6 +16,8 @@ Inputs = dict[str, Any]
 # "output" and "lse".
 Results = dict[str, Any]
 Shapes = dict[str, tuple[int, ...]]
+# A gradient has cancelled to nothing if it is under this share of the magnitudes of its one-hot rows' terms.
+CANCELLED_SHARE = 0.1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -167,10 +169,102 @@ def assert_accurate(results: Results, inputs: Inputs) -> None:
     with np.errstate(all="ignore"):  # The plain formula may overflow, and then it earns no allowance.
         plain = comparable(reference(inputs, plain=True))
         plain_errors = {name: relative_error(plain[name], expected[name]) for name in expected}
+    _report(faults, errors, plain_errors, results, expected, input_type)
+
+
+def differentiable(inputs: Inputs) -> list[str]:
+    """The fields of the backward function's result, in order."""
+    return {
+        "attention": ["query", "key", "value"],
+        "paged_attention": ["query", "key_cache", "value_cache"],
+        "paged_mla": ["query", "query_rope", "latent_cache", "rope_cache"],
+    }[operation_of(inputs)]
+
+
+def make_gradients(inputs: Inputs, seed: int = 0, with_lse: bool = False) -> Inputs:
+    """Normal "grad_output" and "grad_lse", which is None without `with_lse`."""
+    generator, query = np.random.default_rng([seed, 1]), inputs["query"]  # a stream that no input was drawn from
+    rows, value_width = query.shape[:-1], inputs[differentiable(inputs)[2]].shape[-1]
+    return {
+        "grad_output": generator.standard_normal((*rows, value_width), np.float32).astype(query.dtype),
+        "grad_lse": generator.standard_normal(rows, np.float32) if with_lse else None,
+    }
+
+
+def reference_gradients(inputs: Inputs, incoming: Inputs, **options: bool) -> Results:
+    """By field name."""
+    grads = getattr(attention_reference, f"{operation_of(inputs)}_backward")(**inputs, **incoming, **options)
+    return {name.removeprefix("grad_"): grad for name, grad in grads.items()}
+
+
+def unseen(inputs: Inputs) -> Results:
+    """For each gradient, a mask of its leading axes: the rows that see no key, or the keys that no row sees."""
+    query, causal = inputs["query"], inputs["causal"]
+    if plan := inputs.get("plan"):
+        sequence_ids, positions = np.asarray(plan.sequence_ids, np.int64), np.asarray(plan.positions, np.int64)
+        lengths = np.asarray(plan.lengths, np.int64)[sequence_ids]
+        ends = np.minimum(positions + 1, lengths) if causal else lengths
+        seen_lengths = np.zeros(len(plan.lengths), np.int64)
+        np.maximum.at(seen_lengths, sequence_ids, ends)
+        blind_rows, unseen_keys = ends == 0, ~live_slots(plan._replace(lengths=seen_lengths))
+    else:
+        (batch, _, rows, _), length = query.shape, inputs["key"].shape[2]
+        keys, ranges = np.arange(length), inputs.get("key_range")
+        ranges = np.tile([0, length], (batch, 1)) if ranges is None else ranges
+        in_range = (ranges[:, :1] <= keys) & (keys < ranges[:, 1:])
+        last_keys = np.arange(rows) + length - rows if causal else np.full(rows, length - 1)
+        first_keys = np.where(in_range, keys, length).min(1, initial=length)
+        blind_rows = np.broadcast_to(last_keys < first_keys[:, None, None], query.shape[:3])
+        unseen_keys = np.broadcast_to(~in_range[:, None] | (rows == 0), inputs["key"].shape[:3])
+    return {name: blind_rows if name.startswith("query") else unseen_keys for name in differentiable(inputs)}
+
+
+def assert_gradients_accurate(grads: Results, inputs: Inputs, incoming: Inputs) -> None:
+    """Hold each gradient that is not None to its type, its shape, the accuracy rule and +0 where nothing is seen."""
+    grads, input_type = {name: grad for name, grad in grads.items() if grad is not None}, inputs["query"].dtype.name
+    assert grads, "there is no gradient to compare"
+    forms = {name: (grad.shape, grad.dtype.name) for name, grad in grads.items()}
+    expected_forms = {name: (inputs[name].shape, input_type) for name in grads}
+    assert forms == expected_forms, f"the gradients are {forms}, expected {expected_forms}"
+
+    faults, masks = [], unseen(inputs)
+    for name, grad in grads.items():
+        is_wrong = grad.view(f"u{grad.itemsize}") != 0
+        is_wrong[~masks[name]] = False
+        if is_wrong.any():
+            first = np.argwhere(is_wrong)[0].tolist()
+            faults.append(f"{name} has {is_wrong.sum()} unseen elements other than +0, the first at {first}")
+
+    expected = reference_gradients(inputs, incoming)
+
+    def errors_of(arrays: Results, magnitudes: Results) -> dict[str, float]:
+        return {name: relative_error(arrays[name], expected[name], magnitudes.get(name)) for name in grads}
+
+    if not faults and all(error < allowed_error(input_type) for error in errors_of(grads, {}).values()):
+        return
+    cancelled = {
+        name: magnitude
+        for name, magnitude in reference_gradients(inputs, incoming, one_hot_magnitudes=True).items()
+        if np.linalg.norm(expected[name]) < CANCELLED_SHARE * np.linalg.norm(magnitude)
+    }
+    with np.errstate(all="ignore"):
+        plain_errors = errors_of(reference_gradients(inputs, incoming, plain=True), cancelled)
+    _report(faults, errors_of(grads, cancelled), plain_errors, grads, expected, input_type)
+
+
+def _report(
+    faults: list[str],
+    errors: dict[str, float],
+    plain_errors: dict[str, float],
+    results: Results,
+    expected: Results,
+    input_type: str,
+) -> None:
+    """Fail with these faults and with each error that is past the rule, if there are any."""
     table = []
     for name, error in errors.items():
         allowed = allowed_error(input_type, plain_errors[name])
-        table.append(f"{name:6} error {error:.2e}  allowed {allowed:.2e}  plain {plain_errors[name]:.2e}")
+        table.append(f"{name:12} error {error:.2e}  allowed {allowed:.2e}  plain {plain_errors[name]:.2e}")
         if not error <= allowed:
             faults.append(f"{name} is past the rule for {input_type}, {_locate_fault(results[name], expected[name])}")
     assert not faults, "\n".join([*faults, *table])

@@ -1,19 +1,19 @@
-"""Softmax attention in plain array operations, on NumPy or CuPy arrays.
+"""Softmax attention and its gradients in plain array operations, on NumPy or CuPy arrays.
 
-The three functions take the arguments of their namesakes in warpmark, with `PlanArguments` for a plan, and return
-"output" and "lse" in float64. With `plain` they run the formula in the input type instead: the scores, the scaled
-scores, the probabilities and the output are each rounded to it, and sums and the lse are float32.
+The functions take the arguments of their namesakes in warpmark, with `PlanArguments` for a plan, and return float64:
+"output" and "lse", or "grad_NAME" for each differentiable argument. The backward ones take no output or lse.
+With `plain` they run the formula in the input type instead: the scores, the scaled scores, the probabilities, the
+output and the gradients of all these are each rounded to it, and sums and the lse are float32.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import cupy
 import numpy as np
 
 from warpmark_bench.arrays import Array, Arrays, array_module
-
-MOST_SCORES_AT_ONCE = 1 << 27
+from warpmark_bench.workloads.softmax_formula import Formula
 
 Integers: TypeAlias = Sequence[int] | np.ndarray
 
@@ -45,25 +45,23 @@ def attention(
     key_range: Array | None = None,
     plain: bool = False,
 ) -> Arrays:
-    formula = _Formula(query, scale, plain)
-    (batch, _, rows, _), (_, key_heads, length, _) = query.shape, key.shape
-    output, lse = formula.unseeing_results(query.shape[:3], value.shape[3])
-    if lse.size == 0:
-        return formula.finish(output, lse)
-    query, key, value = map(formula.widen, (query, key, value))
-    ends = np.arange(rows) + 1 + length - rows if causal else np.full(rows, length)
-    ranges = [(0, length)] if key_range is None else np.clip(cupy.asnumpy(key_range), 0, length).tolist()
-    for index, (start, end) in enumerate(ranges):
-        part = slice(0, batch) if key_range is None else slice(index, index + 1)
-        groups = (part.stop - part.start) * key_heads
-        part_output, part_lse = formula.attend(
-            query[part].reshape(groups, query.shape[1] // key_heads, *query.shape[2:]),
-            key[part].reshape(groups, *key.shape[2:])[:, start:],
-            value[part].reshape(groups, *value.shape[2:])[:, start:],
-            np.minimum(ends, end) - start,
-        )
-        output[part], lse[part] = part_output.reshape(output[part].shape), part_lse.reshape(lse[part].shape)
-    return formula.finish(output, lse)
+    return _forward(Formula(query, scale, plain), _dense_parts(query, key, causal, key_range), query, key, value)
+
+
+def attention_backward(
+    query: Array,
+    key: Array,
+    value: Array,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    key_range: Array | None = None,
+    plain: bool = False,
+    **incoming: Any,
+) -> Arrays:
+    """`incoming` is `grad_output`, and optionally `grad_lse` and `Formula.gradients`' `one_hot_magnitudes`."""
+    formula, parts = Formula(query, scale, plain), _dense_parts(query, key, causal, key_range)
+    return _named(formula, ("query", "key", "value"), _backward(formula, parts, query, key, value, **incoming))
 
 
 def paged_attention(
@@ -76,8 +74,23 @@ def paged_attention(
     scale: float | None = None,
     plain: bool = False,
 ) -> Arrays:
-    formula = _Formula(query, scale, plain)
-    return _paged(formula, formula.widen(query), formula.widen(key_cache), formula.widen(value_cache), plan, causal)
+    return _forward(Formula(query, scale, plain), _sequences(key_cache, plan, causal), query, key_cache, value_cache)
+
+
+def paged_attention_backward(
+    query: Array,
+    key_cache: Array,
+    value_cache: Array,
+    plan: PlanArguments,
+    *,
+    causal: bool = True,
+    scale: float | None = None,
+    plain: bool = False,
+    **incoming: Any,
+) -> Arrays:
+    formula, parts = Formula(query, scale, plain), _sequences(key_cache, plan, causal)
+    grads = _backward(formula, parts, query, key_cache, value_cache, **incoming)
+    return _named(formula, ("query", "key_cache", "value_cache"), grads)
 
 
 def paged_mla(
@@ -91,80 +104,138 @@ def paged_mla(
     causal: bool = True,
     plain: bool = False,
 ) -> Arrays:
-    formula, xp = _Formula(query, scale, plain), array_module(query)
-    latent_cache = formula.widen(latent_cache)
-    whole_query = xp.concatenate([formula.widen(query), formula.widen(query_rope)], axis=2)
-    key_cache = xp.concatenate([latent_cache, formula.widen(rope_cache)], axis=3)
-    return _paged(formula, whole_query, key_cache, latent_cache, plan, causal)
+    formula, parts = Formula(query, scale, plain), _sequences(latent_cache, plan, causal)
+    return _forward(formula, parts, *_as_gqa(formula, query, query_rope, latent_cache, rope_cache))
 
 
-def _paged(
-    formula: "_Formula", query: Array, key_cache: Array, value_cache: Array, plan: PlanArguments, causal: bool
+def paged_mla_backward(
+    query: Array,
+    query_rope: Array,
+    latent_cache: Array,
+    rope_cache: Array,
+    plan: PlanArguments,
+    *,
+    scale: float,
+    causal: bool = True,
+    plain: bool = False,
+    **incoming: Any,
 ) -> Arrays:
-    xp = array_module(query)
-    (_, heads, key_width), (_, _, key_heads, value_width) = query.shape, value_cache.shape
-    output, lse = formula.unseeing_results(query.shape[:2], value_width)
-    if lse.size == 0:
-        return formula.finish(output, lse)
+    formula, parts, width = Formula(query, scale, plain), _sequences(latent_cache, plan, causal), query.shape[2]
+    arrays = _as_gqa(formula, query, query_rope, latent_cache, rope_cache)
+    grad_query, grad_key, grad_value = _backward(formula, parts, *arrays, **incoming)
+    grads = grad_query[..., :width], grad_query[..., width:], grad_key[..., :width] + grad_value, grad_key[..., width:]
+    return _named(formula, ("query", "query_rope", "latent_cache", "rope_cache"), grads)
+
+
+class _Batches(NamedTuple):
+    """Dense batches with one key range. It and `_Sequence` move arrays to and from the layout that `Formula` takes."""
+
+    batches: slice
+    first_key: int
+    key_heads: int
+    seen_keys: np.ndarray
+
+    def rows_of(self, array: Array) -> Array:
+        own = array[self.batches]
+        return own.reshape(len(own) * self.key_heads, -1, *own.shape[2:])
+
+    def keys_of(self, array: Array) -> Array:
+        own = array[self.batches]
+        return own.reshape(len(own) * self.key_heads, *own.shape[2:])[:, self.first_key :]
+
+    def set_rows(self, array: Array, values: Array) -> None:
+        array[self.batches] = values.reshape(array[self.batches].shape)
+
+    def add_to_keys(self, array: Array, values: Array) -> None:
+        own = array[self.batches, :, self.first_key :]
+        own += values.reshape(own.shape)
+
+
+class _Sequence(NamedTuple):
+    rows: Array
+    slots: Array
+    key_heads: int
+    seen_keys: np.ndarray
+
+    def rows_of(self, array: Array) -> Array:
+        return array[self.rows].swapaxes(0, 1).reshape(self.key_heads, -1, len(self.rows), array.shape[2])
+
+    def keys_of(self, cache: Array) -> Array:
+        return cache.reshape(-1, *cache.shape[2:])[self.slots].swapaxes(0, 1)
+
+    def set_rows(self, array: Array, values: Array) -> None:
+        array[self.rows] = values.reshape(-1, *values.shape[2:]).swapaxes(0, 1)
+
+    def add_to_keys(self, cache: Array, values: Array) -> None:
+        cache.reshape(-1, *cache.shape[2:])[self.slots] += values.swapaxes(0, 1)  # no sequence has a slot twice
+
+
+_Parts: TypeAlias = Iterator[_Batches] | Iterator[_Sequence]
+
+
+def _dense_parts(query: Array, key: Array, causal: bool, key_range: Array | None) -> Iterator[_Batches]:
+    rows, (batch, key_heads, length, _) = query.shape[2], key.shape
+    ends = np.arange(rows) + 1 + length - rows if causal else np.full(rows, length)
+    if key_range is None:
+        yield _Batches(slice(batch), 0, key_heads, ends)
+        return
+    for index, (start, end) in enumerate(np.clip(cupy.asnumpy(key_range), 0, length).tolist()):
+        yield _Batches(slice(index, index + 1), start, key_heads, np.minimum(ends, end) - start)
+
+
+def _sequences(cache: Array, plan: PlanArguments, causal: bool) -> Iterator[_Sequence]:
+    """Those that have rows and tokens."""
+    xp = array_module(cache)
     sequence_ids, positions = np.asarray(plan.sequence_ids, np.int64), np.asarray(plan.positions, np.int64)
     by_sequence = np.argsort(sequence_ids, kind="stable")
-    for own_rows in np.split(by_sequence, np.flatnonzero(np.diff(sequence_ids[by_sequence])) + 1):
-        slots = xp.asarray(plan.slots(sequence_ids[own_rows[0]]))
-        if slots.size == 0:
-            continue
-        rows, count = xp.asarray(own_rows), len(own_rows)
-        own_output, own_lse = formula.attend(
-            query[rows].swapaxes(0, 1).reshape(key_heads, heads // key_heads, count, key_width),
-            key_cache.reshape(-1, key_heads, key_width)[slots].swapaxes(0, 1),
-            value_cache.reshape(-1, key_heads, value_width)[slots].swapaxes(0, 1),
-            positions[own_rows] + 1 if causal else np.full(count, slots.size),
+    for rows in np.split(by_sequence, np.flatnonzero(np.diff(sequence_ids[by_sequence])) + 1):
+        slots = plan.slots(sequence_ids[rows[0]])
+        if slots.size:
+            seen_keys = positions[rows] + 1 if causal else np.full(len(rows), slots.size)
+            yield _Sequence(xp.asarray(rows), xp.asarray(slots), cache.shape[2], seen_keys)
+
+
+def _as_gqa(formula: Formula, *arrays: Array) -> tuple[Array, Array, Array]:
+    """MLA's query, key and value."""
+    query, query_rope, latent, rope = map(formula.widen, arrays)
+    xp = array_module(query)
+    return xp.concatenate([query, query_rope], axis=2), xp.concatenate([latent, rope], axis=3), latent
+
+
+def _forward(formula: Formula, parts: _Parts, query: Array, key: Array, value: Array) -> Arrays:
+    output, lse = formula.unseeing_results(query.shape[:-1], value.shape[-1])
+    query, key, value = map(formula.widen, (query, key, value))
+    for part in parts if lse.size else ():
+        results = formula.attend(part.rows_of(query), part.keys_of(key), part.keys_of(value), part.seen_keys)
+        part.set_rows(output, results[0])
+        part.set_rows(lse, results[1])
+    return {"output": formula.narrow(output), "lse": lse}
+
+
+def _backward(
+    formula: Formula,
+    parts: _Parts,
+    query: Array,
+    key: Array,
+    value: Array,
+    *,
+    grad_output: Array,
+    grad_lse: Array | None = None,
+    one_hot_magnitudes: bool = False,
+) -> tuple[Array, Array, Array]:
+    grad_query, grad_key, grad_value = (formula.zeros(array.shape) for array in (query, key, value))
+    grad_lse = formula.zeros(query.shape[:-1]) if grad_lse is None else grad_lse
+    query, key, value, *incoming = map(formula.widen, (query, key, value, grad_output, grad_lse[..., None]))
+    for part in parts if query.size else ():
+        arrays = part.rows_of(query), part.keys_of(key), part.keys_of(value)
+        grads = formula.gradients(
+            *arrays, part.seen_keys, part.rows_of(incoming[0]), part.rows_of(incoming[1]), one_hot_magnitudes
         )
-        output[rows] = own_output.reshape(heads, count, value_width).swapaxes(0, 1)
-        lse[rows] = own_lse.reshape(heads, count).swapaxes(0, 1)
-    return formula.finish(output, lse)
+        part.set_rows(grad_query, grads[0])
+        part.add_to_keys(grad_key, grads[1])
+        part.add_to_keys(grad_value, grads[2])
+    return grad_query, grad_key, grad_value
 
 
-class _Formula:
-    """softmax(scale · q kᵀ) v at one precision."""
-
-    def __init__(self, query: Array, scale: float | None, plain: bool) -> None:
-        self._xp = array_module(query)
-        self._sum_type: Any = np.float32 if plain else np.float64
-        self._rounded_type = query.dtype if plain else np.float64
-        self._scale = query.shape[-1] ** -0.5 if scale is None else float(scale)
-
-    def widen(self, array: Array) -> Array:
-        return array.astype(self._sum_type, order="C", copy=False)
-
-    def unseeing_results(self, rows: tuple[int, ...], value_width: int) -> tuple[Array, Array]:
-        """The output and lse of rows that see no key."""
-        return self._xp.zeros((*rows, value_width), self._sum_type), self._xp.full(rows, -np.inf, self._sum_type)
-
-    def finish(self, output: Array, lse: Array) -> Arrays:
-        return {"output": output.astype(self._rounded_type, copy=False), "lse": lse}
-
-    def attend(self, query: Array, key: Array, value: Array, seen_keys: np.ndarray) -> tuple[Array, Array]:
-        """query [G,P,R,D], key [G,S,D], value [G,S,Dv]. In each of the P heads, row r sees the first `seen_keys[r]`."""
-        xp = self._xp
-        groups, heads, _, key_width = query.shape
-        output, lse = self.unseeing_results(query.shape[:3], value.shape[2])
-        seeing = np.flatnonzero(seen_keys > 0)
-        step = max(1, MOST_SCORES_AT_ONCE // max(1, groups * heads * key.shape[1]))
-        for first in range(0, len(seeing), step):
-            chunk = seeing[first : first + step]
-            rows, seen, keys = xp.asarray(chunk), seen_keys[chunk], int(seen_keys[chunk].max())
-            scores = query[:, :, rows].reshape(groups, -1, key_width) @ key[:, :keys].swapaxes(1, 2)
-            scores = self._round(self._round(scores) * self._scale).reshape(groups, heads, len(chunk), keys)
-            if seen.min() < keys:
-                is_seen = xp.asarray(np.arange(keys)) < xp.asarray(seen[:, None])
-                scores = xp.where(is_seen, scores, self._sum_type(-np.inf))
-            peak = scores.max(3, keepdims=True)
-            weights = xp.exp(scores - peak)
-            total = weights.sum(3, keepdims=True)
-            probabilities = self._round(weights / total).reshape(groups, -1, keys)
-            output[:, :, rows] = (probabilities @ value[:, :keys]).reshape(groups, heads, len(chunk), -1)
-            lse[:, :, rows] = (peak + xp.log(total))[..., 0]
-        return output, lse
-
-    def _round(self, array: Array) -> Array:
-        return self.widen(array.astype(self._rounded_type, copy=False))
+def _named(formula: Formula, names: Sequence[str], grads: Sequence[Array]) -> Arrays:
+    return {f"grad_{name}": formula.narrow(grad) for name, grad in zip(names, grads, strict=True)}

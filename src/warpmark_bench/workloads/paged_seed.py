@@ -20,6 +20,7 @@ _ARRAYS = {
         "rope_cache": (11, 1, 3),
     },
 }
+_GRAD_OUTPUT_PHASE = 13
 OPERATIONS = tuple(_ARRAYS)
 
 
@@ -31,6 +32,12 @@ def inputs(operation: str, order: str, rows: int, causal: bool, dtype: Any, leng
         outer = (plan.page_count, PAGE_SIZE) if name.endswith("cache") else (rows,)
         arrays[name] = _pattern((*outer, heads, width), phase).astype(dtype)
     return arrays | {"plan": plan, "causal": causal, "scale": SCALE}
+
+
+def grad_output(arguments: dict[str, Any]) -> np.ndarray:
+    """For these `inputs`."""
+    query, value = arguments["query"], arguments.get("value_cache", arguments["query"])
+    return _pattern((*query.shape[:2], value.shape[-1]), _GRAD_OUTPUT_PHASE).astype(query.dtype)
 
 
 def _pattern(shape: tuple[int, ...], phase: int) -> np.ndarray:
