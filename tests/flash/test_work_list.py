@@ -38,6 +38,8 @@ geometries = st.builds(
     Geometry,
     *map(st.sampled_from, ([4, 16, 64], [8, 64], [1, 3, 20], [1, 2, 8, 600], [1, 3, 16, 132])),
     st.booleans(),
+    may_split=st.just(True),
+    prune=st.just(True),
 )
 
 

@@ -19,10 +19,16 @@ _mla = IndexedOperation(("query", "query_rope", "latent_cache", "rope_cache"), O
 _append = IndexedOperation(("rows",), ("cache",), AppendProblem, place_plan)
 
 
-def _options(causal: bool, scale: Any) -> tuple[bool, Any]:
+def score_options(causal: bool, scale: Any) -> tuple[bool, Any]:
     if scale is not None and type(scale) is not float and not isinstance(scale, Real):
         raise TypeError(f"scale is a {type(scale).__name__}; expected a real number")
     return bool(causal), scale
+
+
+def mla_options(causal: bool, scale: Any) -> tuple[bool, Any]:
+    if scale is None:
+        raise TypeError("scale is None; expected a real number, since MLA's does not follow from its shapes")
+    return score_options(causal, scale)
 
 
 def _buffers(out: Array) -> tuple[Array, ...]:
@@ -54,7 +60,7 @@ def attention(
         The output [B,H,Q,Dv] and the float32 natural log-sum-exp of the scores [B,H,Q]. A row that sees no key gives
         zeros and -inf.
     """
-    output, lse = _dense((query, key, value, key_range, *_buffers(out)), _options(causal, scale))
+    output, lse = _dense((query, key, value, key_range, *_buffers(out)), score_options(causal, scale))
     return output, lse
 
 
@@ -81,7 +87,9 @@ def paged_attention(
     Returns:
         The output [N,H,Dv] and the float32 lse [N,H]. A row of an empty sequence gives zeros and -inf.
     """
-    output, lse = _grouped((query, key_cache, value_cache, *_buffers(out)), (*_options(causal, scale), False), plan)
+    output, lse = _grouped(
+        (query, key_cache, value_cache, *_buffers(out)), (*score_options(causal, scale), False), plan
+    )
     return output, lse
 
 
@@ -106,10 +114,8 @@ def paged_mla(
 
     The other arguments and the results are those of `paged_attention`, with Dv = D.
     """
-    if scale is None:
-        raise TypeError("scale is None; expected a real number, since MLA's does not follow from its shapes")
     arrays = (query, query_rope, latent_cache, rope_cache, *_buffers(out))
-    output, lse = _mla(arrays, (*_options(causal, scale), True), plan)
+    output, lse = _mla(arrays, (*mla_options(causal, scale), True), plan)
     return output, lse
 
 

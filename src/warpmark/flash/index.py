@@ -1,4 +1,4 @@
-"""Lays out the parts of a plan that kernels read: its tables, its append targets and its work lists.
+"""Lays out the parts of a plan that kernels read: its tables, its append targets, its work lists and its key tiles.
 
 Launches depend on a part's layout alone. A plan's layouts are rounded up, so that the next step's plan usually has
 the same, and a PlanBuffer's follow from its limits.
@@ -10,16 +10,18 @@ from typing import NamedTuple
 import numpy as np
 
 from warpmark.flash.balance import most_slots
+from warpmark.flash.key_tiles import VISIT_WORDS, KeyGeometry, build_key_tiles
 from warpmark.flash.page_plan import PagePlan
 from warpmark.flash.targets import row_targets
 from warpmark.flash.work_list import ENTRY_WORDS, Geometry, build_work_list
-from warpmark.runtime.views import View, divide_up, round_up
+from warpmark.runtime.views import VECTOR_BYTES, View, divide_up, round_up
 
-TABLES, TARGETS, WORK = "page tables", "append targets", "work list"
-PartKey = str | Geometry  # TABLES, TARGETS, or the geometry of a work list
+TABLES, TARGETS, WORK, KEY_TILES = "page tables", "append targets", "work list", "key tiles"
+PartKey = str | Geometry | KeyGeometry  # TABLES, TARGETS, or the geometry of a work list or of key tiles
 
 _ROWS_PER_ENTRY = ENTRY_WORDS // 2
-_ENTRY_BYTES = 4 * ENTRY_WORDS
+_WORD_BYTES = 4
+_ENTRY_BYTES = _WORD_BYTES * ENTRY_WORDS
 _TABLE_GRANULE = 16
 
 
@@ -67,6 +69,24 @@ class WorkLayout(NamedTuple):
         )
 
 
+class KeyLayout(NamedTuple):
+    """The capacities of key tiles, whose arrays follow each other in one buffer."""
+
+    key_rows: int
+    tiles: int = 0
+    visits: int = 0
+    pages: int = 0
+
+    def views(self) -> list[View]:
+        """In the order of KeyTiles' fields."""
+        key_rows, tiles, visits, pages = self
+        views, offset_bytes = [], 0
+        for shape in (tiles, 2), (visits, VISIT_WORDS), (tiles, key_rows), (visits, key_rows), (pages, 1):
+            views.append(matrix_view(KEY_TILES, shape, offset_bytes))
+            offset_bytes += round_up(views[-1].nbytes, VECTOR_BYTES)
+        return views
+
+
 def _rounded(count: int, granule: int = 1) -> int:
     """At most a quarter more, once past the granule."""
     return round_up(count, max(granule, 1 << max(count.bit_length() - 3, 0)))
@@ -76,6 +96,8 @@ def build_part(plan: PagePlan, key: PartKey, limits: Limits | None = None) -> Pa
     row_count = limits.max_rows if limits else plan.row_count
     if isinstance(key, Geometry):
         return _work_part(plan, key, row_count, limits)
+    if isinstance(key, KeyGeometry):
+        return _key_part(plan, key)
     if key == TARGETS:
         return Part(TARGETS, row_targets(plan, row_count), (row_count, 2), (row_count, 2))
     shape = (limits.max_sequences, divide_up(limits.max_length, plan.page_size)) if limits else plan.tables.shape
@@ -100,6 +122,17 @@ def _work_part(plan: PagePlan, geometry: Geometry, row_count: int, limits: Limit
     values[item_room : item_room + merge_room][: len(merges)] = merges
     values[item_room + merge_room :].reshape(-1, 2)[:row_count] = rows
     return Part(WORK, values, room, layout)
+
+
+def _key_part(plan: PagePlan, geometry: KeyGeometry) -> Part:
+    arrays = build_key_tiles(plan, geometry)
+    layout = KeyLayout(geometry.key_rows, _rounded(len(arrays.tiles)), _rounded(len(arrays.visits)), plan.page_count)
+    views = layout.views()
+    room = 1, (views[-1].offset_bytes + views[-1].nbytes) // _WORD_BYTES
+    values = np.zeros(room, np.int32)
+    for view, array in zip(views, arrays, strict=True):
+        values[0, view.offset_bytes // _WORD_BYTES :][: array.size] = array.ravel()
+    return Part(KEY_TILES, values, room, layout)
 
 
 def _room_within(limits: Limits, geometry: Geometry) -> tuple[int, int, int]:

@@ -23,8 +23,12 @@ def place_plan(
     if not isinstance(plan, PagePlan):
         raise TypeError(f"plan is a {type(plan).__name__}; expected a warpmark.PagePlan or PlanBuffer")
     choices, keys = needed_parts(problem, plan, None)
+    return choices, place_parts(plan, keys, queue)
+
+
+def place_parts(plan: PagePlan, keys: tuple[PartKey, ...], queue: Queue) -> list[Placed]:
     identity = queue.identity
-    return choices, [_place(plan, key, queue, identity) for key in keys]
+    return [_place(plan, key, queue, identity) for key in keys]
 
 
 def _place(plan: PagePlan, key: PartKey, queue: Queue, identity: object) -> Placed:

@@ -31,6 +31,18 @@ def pages_by_head(cache: View) -> View:
     return with_axes(cache, 0, 2, 1, 3)
 
 
+def head_counts(attention: Attention) -> tuple[int, int]:
+    """The key heads and the heads to each, as a schedule counts them: at least one."""
+    key_heads = max(attention.key.shape[1], 1)
+    return key_heads, max(attention.query.shape[1] // key_heads, 1)
+
+
+def depths(attention: Attention) -> tuple[int, int, int]:
+    """Those of the query, its rope and the value."""
+    rope = attention.query_rope
+    return attention.query.shape[3], rope.shape[3] if rope else 0, attention.value.shape[3]
+
+
 def _operand(views: Mapping[str, View], name: str, axes: str, max_depth: int = MAX_DEPTH) -> View:
     view = required(views, name)
     require_float(view)

@@ -24,6 +24,8 @@ class Geometry(NamedTuple):
     copies: int  # runs of each item: key heads times value slices
     multiprocessors: int
     causal: bool
+    may_split: bool = True
+    prune: bool = True  # without it, every tile runs over all of its sequence's keys
 
 
 class WorkList(NamedTuple):
@@ -40,8 +42,13 @@ def _entries(*columns: np.ndarray | int, count: int) -> np.ndarray:
     return entries
 
 
+def row_order_keys(sequences: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    keys: np.ndarray = sequences.astype(np.int64) << 32 | positions
+    return keys
+
+
 def _sorted_rows(plan: PagePlan, row_count: int) -> np.ndarray:
-    order = np.argsort(plan.sequence_ids.astype(np.int64) << 32 | plan.positions, kind="stable")
+    order = np.argsort(row_order_keys(plan.sequence_ids, plan.positions), kind="stable")
     rows = np.zeros((row_count, 2), np.int32)
     rows[: len(order), 0], rows[: len(order), 1] = order, plan.positions[order]
     rows[len(order) :, 0] = np.arange(len(order), row_count)
@@ -50,7 +57,7 @@ def _sorted_rows(plan: PagePlan, row_count: int) -> np.ndarray:
 
 def build_work_list(plan: PagePlan, geometry: Geometry, row_count: int) -> WorkList:
     """Rows from the plan's count up to `row_count` form one more sequence, which is empty."""
-    tile_rows, block_keys, group, copies, multiprocessors, causal = geometry
+    tile_rows, block_keys, group, copies, multiprocessors, causal, may_split, prune = geometry
     rows = _sorted_rows(plan, row_count)
     sequence_rows = np.bincount(plan.sequence_ids, minlength=len(plan.lengths) + 1)
     sequence_rows[-1] = row_count - plan.row_count
@@ -62,13 +69,14 @@ def build_work_list(plan: PagePlan, geometry: Geometry, row_count: int) -> WorkL
     key_end = shared_end = np.concatenate([plan.lengths, [0]])[sequence]
     if causal:
         positions = rows[:, 1]
-        key_end = np.minimum(key_end, positions[first_row + (first_packed + packed_count - 1) // group] + 1)
+        if prune:
+            key_end = np.minimum(key_end, positions[first_row + (first_packed + packed_count - 1) // group] + 1)
         shared_end = np.minimum(key_end, positions[first_row + first_packed // group] + 1)
     items = _entries(sequence, first_row, first_packed, packed_count, 0, key_end, shared_end, -1, count=len(sequence))
 
     blocks = -(-key_end // block_keys)
     is_memory_bound = packed_count[blocks > 0].max(initial=0) <= _MEMORY_BOUND_ROWS
-    pieces = choose_pieces(blocks, copies, multiprocessors, is_memory_bound)
+    pieces = choose_pieces(blocks, copies, multiprocessors, is_memory_bound) if may_split else None
     merges = items[:0]
     if pieces:
         (items, merges), blocks = _cut(items, pieces, block_keys), pieces.blocks

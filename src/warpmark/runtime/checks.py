@@ -1,6 +1,6 @@
 """Argument checks that every family shares."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from types import SimpleNamespace
 
 import numpy as np
@@ -69,6 +69,24 @@ def needed_gradients(need: Iterable[str] | None, names: Sequence[str]) -> frozen
     if unknown := needed.difference(names):
         raise ValueError(f"need names {', '.join(sorted(map(repr, unknown)))}; expected names among {', '.join(names)}")
     return needed
+
+
+def gradient_outputs(names: Iterable[str]) -> tuple[str, ...]:
+    return tuple(f"out[{index}] (gradient of {name})" for index, name in enumerate(names))
+
+
+def gradient_results(views: Mapping[str, View], axes: Mapping[str, str], need: Collection[str]) -> list[View | None]:
+    """A result for each differentiable input that `axes` names, or None if it was left out or is not needed."""
+    results: list[View | None] = []
+    for output, name in zip(gradient_outputs(axes), axes, strict=True):
+        is_wanted = name in views and name in need
+        if output in views and not is_wanted:
+            reason = "need does not name it" if name in views else f"{name} was left out"
+            raise ValueError(f"{output} was given, but {reason}; expected None")
+        results.append(
+            result(views.get(output), output, views[name].dtype, axes[name], views[name].shape) if is_wanted else None
+        )
+    return results
 
 
 def _stand_in(view: View, address: int) -> np.ndarray:

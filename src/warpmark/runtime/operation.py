@@ -81,6 +81,13 @@ class _Signature:
         return {name: library.view(name, layout) for name, layout in given.items()}, ordinal
 
 
+def view_and_device(name: str, array: Array) -> tuple[View, int]:
+    """Reads one array as a call would."""
+    signature = _Signature((name,), (), {})
+    views, ordinal = signature._views(*signature._read((array,))[:2])
+    return views[name], ordinal
+
+
 class Operation(_Signature):
     """A public function: its arrays by name, and `make_plan(gpu, views, *options)`.
 
