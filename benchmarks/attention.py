@@ -3,8 +3,9 @@
 from warpmark_bench import series
 from warpmark_bench.suite import Measurements, names
 from warpmark_bench.workloads.attention import CASES, SEED_CASES
-from warpmark_bench.workloads.attention_seed import IMPLEMENTATIONS, REPETITIONS, STATISTICS, WARMUP
-from warpmark_bench.workloads.softmax_case import PASSES, RESULTS
+from warpmark_bench.workloads.attention_seed import IMPLEMENTATIONS, REPETITIONS, WARMUP
+from warpmark_bench.workloads.read_back import STATISTICS
+from warpmark_bench.workloads.softmax_case import with_pass
 
 
 def setup_cache():
@@ -16,24 +17,21 @@ def setup_cache():
 
 class Passes(series.Passes):
     version = "1"
-    params = (names(CASES), PASSES)
+    params = (names(CASES), ("forward",))
+
+
+class Training(series.Passes):
+    version = "1"
+    params = (names(with_pass("forward_backward", CASES)), ("forward_backward",))
 
 
 class Accuracy(series.Accuracy):
     version = "1"
-    params = (names(CASES), RESULTS)
+    params = (names(CASES), ("output", "lse", "grad_query", "grad_key", "grad_value"))
 
 
-class SeedReadBack:
+class SeedReadBack(series.ReadBack):
     """No commit changes the naive time. It is here so that the speed-up is a ratio from one run."""
 
     version = "1"
     params = (names(SEED_CASES), IMPLEMENTATIONS, STATISTICS)
-    param_names = ("case", "implementation", "statistic")
-    unit = "seconds"
-
-    def setup(self, measured, case, implementation, statistic):
-        self.figures = measured.seed_figures(case)
-
-    def track_wall_time(self, measured, case, implementation, statistic):
-        return self.figures[implementation][f"{statistic}_ms"] / 1e3

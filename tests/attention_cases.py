@@ -9,7 +9,7 @@ from tests.recurrent_cases import DTYPES, _locate_fault
 from warpmark_bench.errors import allowed_error, relative_error
 from warpmark_bench.workloads import attention_reference
 from warpmark_bench.workloads.attention_reference import PlanArguments
-from warpmark_bench.workloads.page_tables import shuffled_plan
+from warpmark_bench.workloads.page_tables import shuffled_plan, with_shuffled_rows
 
 # Keyword arguments of the public function, except that "plan" holds what `wm.PagePlan(*plan)` is built from.
 Inputs = dict[str, Any]
@@ -100,10 +100,7 @@ def make_inputs(problem: Dense | Paged, seed: int = 0) -> Inputs:
 
 def make_plan(problem: Paged, seed: int = 0) -> PlanArguments:
     plan = shuffled_plan(problem.lengths, problem.rows, problem.page_size, problem.shared_pages, seed)
-    if not problem.shuffled_rows:
-        return plan
-    order = np.random.default_rng(seed).permutation(len(plan.positions))
-    return plan._replace(sequence_ids=plan.sequence_ids[order], positions=plan.positions[order])
+    return with_shuffled_rows(plan, seed) if problem.shuffled_rows else plan
 
 
 def make_paged_inputs(problem: Paged, plan: PlanArguments, seed: int = 0) -> Inputs:

@@ -10,7 +10,7 @@ from rich.text import Text
 
 from warpmark_bench.errors import ELEMENTWISE_METRICS
 from warpmark_bench.report import Json
-from warpmark_bench.workloads.attention_seed import IMPLEMENTATIONS, STATISTICS
+from warpmark_bench.workloads.read_back import STATISTICS
 
 # A file or a pipe has no width to fit, and figures must not be folded there.
 _UNLIMITED_WIDTH = 200
@@ -116,7 +116,8 @@ def _recurrent_seed_tables(case: str, seed: Json) -> list[Table]:
 def _read_back_tables(case: str, seed: Json) -> list[Table]:
     if seed["failure"]:
         return []
-    rows = [[name, *(f"{seed[name][f'{statistic}_ms']:.3f}" for statistic in STATISTICS)] for name in IMPLEMENTATIONS]
+    timed = [name for name, entry in seed.items() if isinstance(entry, dict)]
+    rows = [[name, *(f"{seed[name][f'{statistic}_ms']:.3f}" for statistic in STATISTICS)] for name in timed]
     rows.append(["speed-up", _speedup(seed["speedup"]), "", ""])
     title = f"{case} with read-back: {seed['repetitions']} calls"
     return [_table(title, [""], [f"{statistic} ms" for statistic in STATISTICS], rows)]

@@ -39,6 +39,16 @@ def elementwise_errors(x: Array, ref: Array) -> dict[str, float]:
     }
 
 
+def differing_bits(results: Arrays, others: Arrays) -> int:
+    """Over all results, which are contiguous."""
+    count = 0
+    for name, result in results.items():
+        changed = result.view("uint8") ^ others[name].view("uint8")
+        if changed.any():
+            count += int(array_module(changed).unpackbits(changed[changed != 0]).sum())
+    return count
+
+
 def allowed_error(dtype: str, plain_error: float = 0.0) -> float:
     """The accuracy rule: twice the plain formula's error, or the bound for the input type if that is more."""
     bound = ERROR_BOUNDS[dtype]

@@ -46,6 +46,7 @@ class CaseResult:
     workload: Workload
     errors: Errors = field(default_factory=dict)
     passes: dict[str, PassResult] = field(default_factory=dict)
+    differing_bits: int | None = None
 
 
 def measure(workload: Workload, rival_kinds: Collection[str] = (), warmup: int = 2, samples: int = 0) -> CaseResult:
@@ -70,6 +71,7 @@ def _measure_case(workload: Workload, rival_kinds: Collection[str], warmup: int,
     inputs = workload.inputs()
     reference = workload.reference(inputs)
     result = CaseResult(workload, compare(workload.untimed_results(inputs), reference))
+    result.differing_bits = workload.differing_bits(inputs)
     untimed_failure = workload.describe_failure(result.errors, inputs, reference)
     with workload.rivals(inputs, reference, rival_kinds) as rivals:
         for pass_name, call in workload.calls(inputs).items():
@@ -105,7 +107,7 @@ def _time_pass(
     calls: dict[str, Call] = {_OURS: call}
     replays = {_OURS: replay} if replay else {}
     timings = {_OURS: result.timing}
-    for rival in rivals:
+    for rival in (rival for rival in rivals if pass_name in rival.calls):
         outcome = result.rivals[rival.name] = RivalResult(rival.is_baseline)
         try:
             outcome.error = rival.error()

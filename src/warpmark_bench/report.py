@@ -56,17 +56,23 @@ def case_entry(result: CaseResult, calibration: Calibration, seed_figures: Json 
             for name, measured in result.passes.items()
         },
         "errors": result.errors,
+        "differing_bits": result.differing_bits,
         "seed": seed_figures,
     }
 
 
 def failures(report: Json) -> list[str]:
     """What warpmark got wrong. A peer's failure is not among them."""
-    return [
+    wrong_parts = [
         f"{case['case']} {name}: {part['failure']}"
         for case in report["cases"]
         for name, part in (*case["passes"].items(), ("seed workload", case["seed"]))
         if part and part["failure"]
+    ]
+    return wrong_parts + [
+        f"{case['case']}: pruning changes {case['differing_bits']:,} bits"
+        for case in report["cases"]
+        if case["differing_bits"]
     ]
 
 

@@ -1,4 +1,4 @@
-"""The asv series that every family has. A family's subclass sets `version` and `params`.
+"""The asv series that the families share. A family's subclass sets `version` and `params`.
 
 Reach these as `series.NAME`: asv would take a class that a benchmark file imports by name for a benchmark.
 """
@@ -38,3 +38,14 @@ class Accuracy:
 
     def track_error(self, measured: Measurements, case: str, result: str) -> float:
         return measured.error(case, result, "relative")
+
+
+class ReadBack:
+    param_names = ("case", "implementation", "statistic")
+    unit = "seconds"
+
+    def setup(self, measured: Measurements, case: str, implementation: str, statistic: str) -> None:
+        self.figures = measured.seed_figures(case)
+
+    def track_wall_time(self, measured: Measurements, case: str, implementation: str, statistic: str) -> float:
+        return float(self.figures[implementation][f"{statistic}_ms"]) / 1e3

@@ -56,7 +56,9 @@ class Measurements:
 
     def right_pass(self, case: str, pass_name: str) -> PassResult:
         self.require(case)
-        result = self._results[case].passes[pass_name]
+        result = self._results[case].passes.get(pass_name)
+        if result is None:
+            raise NotImplementedError(f"this commit has no {pass_name} for {case}")
         if result.timing.failure:
             raise RuntimeError(f"{case} {pass_name}: {result.timing.failure}")
         return result
@@ -80,6 +82,13 @@ class Measurements:
         if figures["failure"]:
             raise RuntimeError(f"the seed workload of {case}: {figures['failure']}")
         return figures
+
+    def differing_bits(self, case: str) -> int:
+        self.require(case)
+        count = self._results[case].differing_bits
+        if count is None:
+            raise NotImplementedError(f"this commit has nothing to compare for {case}")
+        return count
 
     def error(self, case: str, result: str, metric: str) -> float:
         errors = self._results[case].errors[result]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import cupy
@@ -32,7 +33,7 @@ def torch_rival(
     grad_output: Any,
     expected: Callable[[], Array],
 ) -> Rival:
-    """The backward pass finds the gradient of every argument that is not None."""
+    """The backward pass, given a `grad_output`, finds the gradient of every argument that is not None."""
     arguments = [None if tensor is None else tensor.detach().requires_grad_() for tensor in arguments]
     leaves = [tensor for tensor in arguments if tensor is not None]
 
@@ -45,10 +46,29 @@ def torch_rival(
 
     return Rival(
         name,
-        calls={"forward": forward, "forward_backward": forward_backward},
+        calls={"forward": forward} | ({} if grad_output is None else {"forward_backward": forward_backward}),
         error=lambda: relative_error(cupy.from_dlpack(forward().float()), expected()),
         capture=_capture,
     )
+
+
+def deterministic(rival: Rival) -> Rival:
+    """Its `forward_backward` alone, with PyTorch asked for repeatable bits."""
+
+    def forward_backward() -> object:
+        # Filling new tensors is a debugging aid that comes with the mode, and would be charged to the peer.
+        settings: Any = torch.utils.deterministic
+        before = torch.are_deterministic_algorithms_enabled(), settings.fill_uninitialized_memory
+        torch.use_deterministic_algorithms(True)
+        settings.fill_uninitialized_memory = False
+        try:
+            return rival.calls["forward_backward"]()
+        finally:
+            torch.use_deterministic_algorithms(before[0])
+            settings.fill_uninitialized_memory = before[1]
+
+    calls = {"forward_backward": forward_backward} if "forward_backward" in rival.calls else {}
+    return replace(rival, name=f"{rival.name} deterministic", calls=calls)
 
 
 def _capture(call: Call) -> Call:

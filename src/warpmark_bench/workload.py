@@ -30,7 +30,7 @@ class Rival:
     """Another implementation of a workload: its baseline, or a peer."""
 
     name: str
-    calls: Mapping[str, Call]  # by pass
+    calls: Mapping[str, Call]  # by pass; it is no rival in the others
     error: Callable[[], float]  # of its main output, against float64
     capture: Callable[[Call], Call] | None = None  # makes a graph replay of a call; without it, no device time
     is_baseline: bool = False
@@ -74,6 +74,10 @@ class Workload(ABC):
     def untimed_results(self, inputs: Arrays) -> Arrays:
         """Outputs that no pass returns, but whose errors are tracked."""
         return {}
+
+    def differing_bits(self, inputs: Arrays) -> int | None:
+        """Between the results of two ways that must agree bit for bit, if the case has such."""
+        return None
 
     def plain_results(self, inputs: Arrays) -> Arrays:
         """Results of the plain formula in the input type, where its error may be near the type's bound."""

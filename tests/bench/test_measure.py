@@ -102,6 +102,17 @@ def test_bench_reports_the_read_back_and_the_planning_time(tmp_path):
     assert (plan_step["device_us"] is None, plan_step["call_us"] is None) == (True, False)
 
 
+def test_bench_reports_the_paged_seed_workload(tmp_path):
+    arguments = ["bench", "seed_block_tail256", "--peers", "baseline", "--output-dir", str(tmp_path)]
+    result = CliRunner().invoke(app, arguments, catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    (case,) = json.loads((tmp_path / "report.json").read_text())["cases"]
+    seed = case["seed"]
+    assert (seed["warmup"], seed["repetitions"], case["differing_bits"]) == (4, 7, 0)
+    assert seed["speedup"] == seed["unpruned"]["best_ms"] / seed["pruned"]["best_ms"]
+    assert case["errors"].keys() == {"grad_key_cache", "grad_value_cache"}
+
+
 def test_bench_reports_every_figure_of_the_seed_workload(tmp_path):
     result = CliRunner().invoke(app, ["bench", "recurrent", "--output-dir", str(tmp_path)], catch_exceptions=False)
     assert result.exit_code == 0, result.output

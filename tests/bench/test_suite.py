@@ -5,7 +5,7 @@ import pickle
 
 import pytest
 
-from benchmarks import kernels, recurrent
+from benchmarks import kernels, paged, recurrent
 from warpmark import catalog
 from warpmark_bench import gpu, suite
 from warpmark_bench.measure import CaseResult, PassResult, Timing
@@ -71,6 +71,13 @@ def test_a_commit_without_the_operation_is_skipped(monkeypatch):
     monkeypatch.delattr("warpmark.recurrent_attention_backward")
     with pytest.raises(NotImplementedError):
         recurrent.Passes().setup(recurrent.setup_cache(), "seed64", "forward")
+
+
+def test_a_pass_or_a_count_that_a_commit_lacks_is_skipped(measured):
+    with pytest.raises(NotImplementedError):
+        paged.Pruning().setup(measured, "train", "backward")
+    with pytest.raises(NotImplementedError):
+        paged.PruningBits().setup(measured, "train")
 
 
 def test_every_kernel_has_series_for_its_worst_variant():

@@ -5,6 +5,7 @@ from warpmark_bench import workloads
 from warpmark_bench.errors import relative_error
 from warpmark_bench.profiles import RIVAL_KINDS, parse_rival_kinds
 from warpmark_bench.workload import Cost
+from warpmark_bench.workloads.paged_seed_case import SEED_CASES
 from warpmark_bench.workloads.recurrent import CASES
 from warpmark_bench.workloads.recurrent_reference import reference
 
@@ -14,7 +15,7 @@ BY_NAME = {case.name: case for case in CASES}
 @pytest.mark.parametrize(
     ("names", "compact", "expected"),
     [
-        ([], True, ["seed64", "seed_f16", "seed_f32", "decode_long"]),
+        ([], True, ["seed64", "seed_f16", "seed_f32", "decode_long", *(case.name for case in SEED_CASES)]),
         (["recurrent"], False, list(BY_NAME)),
         (["bdh", "train"], True, ["train", "bdh"]),
         (["long"], False, ["long"]),

@@ -2,13 +2,13 @@
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from warpmark_bench.arrays import Arrays
 from warpmark_bench.workload import Rival
 from warpmark_bench.workloads import attention_seed
-from warpmark_bench.workloads.softmax_case import SoftmaxCase
+from warpmark_bench.workloads.softmax_case import TRAINING_PASSES, SoftmaxCase
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,12 +50,13 @@ class DenseCase(SoftmaxCase):
             yield baseline + installed
 
     def seed_figures(self, warmup: int, repetitions: int) -> dict[str, Any] | None:
-        return attention_seed.figures(self, warmup, repetitions) if self.is_seed else None
+        forward_only = replace(self, passes=("forward",))
+        return attention_seed.figures(forward_only, warmup, repetitions) if self.is_seed else None
 
 
-def _case(name: str, dtype: str, sizes: tuple[int, int, int, int], **options: bool) -> DenseCase:
+def _case(name: str, dtype: str, sizes: tuple[int, int, int, int], **options: Any) -> DenseCase:
     batch, heads, length, width = sizes
-    is_compact = options.get("is_seed", False)
+    is_compact, options = options.get("is_seed", False), {"passes": TRAINING_PASSES} | options
     return DenseCase(
         "attention", name, dtype, is_compact, batch=batch, heads=heads, length=length, width=width, **options
     )
@@ -65,7 +66,7 @@ def _case(name: str, dtype: str, sizes: tuple[int, int, int, int], **options: bo
 CASES = (
     _case("seed_f16", "float16", (1, 12, 7200, 64), is_seed=True),
     _case("seed_f32", "float32", (1, 12, 7200, 64), is_seed=True),
-    _case("long_full", "bfloat16", (4, 16, 8192, 128)),
+    _case("long_full", "bfloat16", (4, 16, 8192, 128), passes=("forward",)),
     _case("long_causal", "bfloat16", (4, 16, 8192, 128), causal=True),
     _case("short_causal", "bfloat16", (16, 16, 1024, 128), causal=True),
 )

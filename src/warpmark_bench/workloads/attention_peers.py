@@ -12,7 +12,7 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 
 from warpmark_bench.arrays import Array, Arrays
-from warpmark_bench.torch_peer import running_peers, to_tensor, torch_rival
+from warpmark_bench.torch_peer import deterministic, running_peers, to_tensor, torch_rival
 from warpmark_bench.workload import Rival
 from warpmark_bench.workloads.attention_reference import PlanArguments
 
@@ -25,12 +25,9 @@ FLASHINFER_WORKSPACE_BYTES = 512 << 20
 def dense_peers(inputs: Arrays, output: Array) -> Iterator[list[Rival]]:
     """`output` is the float64 reference."""
     with running_peers():
-        tensors = list(_tensors(inputs).values())
-        back_ends = FLOAT32_BACK_ENDS if tensors[0].dtype == torch.float32 else SIXTEEN_BIT_BACK_ENDS
-        yield [
-            torch_rival(name, functools.partial(attend, back_end, inputs["causal"]), tensors, None, lambda: output)
-            for name, back_end in back_ends.items()
-        ]
+        yield _back_end_peers(
+            "", lambda back_end: functools.partial(attend, back_end, inputs["causal"]), _tensors(inputs), output
+        )
 
 
 @contextmanager
@@ -40,9 +37,9 @@ def paged_peers(inputs: Arrays, output: Array, kinds: Collection[str]) -> Iterat
         tensors, plan, peers = _tensors(inputs), inputs["plan"], []
         if "torch" in kinds and "key_cache" in tensors and len(set(plan.lengths)) == 1:
             tables = torch.tensor(plan.tables, dtype=torch.int64, device=tensors["query"].device)
-            for name, back_end in SIXTEEN_BIT_BACK_ENDS.items():
-                function = functools.partial(gather_and_attend, back_end, tables)
-                peers.append(torch_rival(f"gather + {name}", function, list(tensors.values()), None, lambda: output))
+            peers += _back_end_peers(
+                "gather + ", lambda back_end: functools.partial(gather_and_attend, back_end, tables), tensors, output
+            )
         if "flashinfer" in kinds:
             # Planned in the first call, which is not timed, and in which a failure costs only this peer.
             planned = functools.cache(lambda: _plan_flashinfer(tensors, plan, inputs["scale"]))
@@ -67,6 +64,21 @@ def gather_and_attend(back_end: Any, tables: Any, query: Any, key_cache: Any, va
         *(cache[tables].flatten(1, 2) for cache in (key_cache, value_cache)),
     )
     return attend(back_end, True, *(tensor.transpose(1, 2) for tensor in tokens)).transpose(1, 2).flatten(0, 1)
+
+
+def _back_end_peers(
+    prefix: str, function_on: Callable[[Any], Callable[..., Any]], tensors: dict[str, Any], output: Array
+) -> list[Rival]:
+    arguments = [tensor for name, tensor in tensors.items() if name != "grad_output"]
+    back_ends = FLOAT32_BACK_ENDS if arguments[0].dtype == torch.float32 else SIXTEEN_BIT_BACK_ENDS
+    peers = {
+        back_end: torch_rival(
+            prefix + name, function_on(back_end), arguments, tensors.get("grad_output"), lambda: output
+        )
+        for name, back_end in back_ends.items()
+    }
+    flash = peers.get(SDPBackend.FLASH_ATTENTION)  # cuDNN has no repeatable backward pass
+    return [*peers.values(), *([deterministic(flash)] if flash else [])]
 
 
 def _tensors(inputs: Arrays) -> dict[str, Any]:

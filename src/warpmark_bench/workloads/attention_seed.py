@@ -1,19 +1,17 @@
 """The flash seed workload: wall times with the output read back to the host, beside the naive formula's."""
 
-from statistics import fmean, median
 from typing import Any
 
 import cupy
 import numpy as np
 
 from warpmark_bench.arrays import Array, Arrays, array_module
-from warpmark_bench.errors import compare, relative_error
-from warpmark_bench.timing import call_times
+from warpmark_bench.errors import relative_error
 from warpmark_bench.workload import Rival, Workload
+from warpmark_bench.workloads import read_back
 
 WARMUP, REPETITIONS = 5, 10
 IMPLEMENTATIONS = ("warpmark", "naive")
-STATISTICS = ("best", "median", "mean")
 
 
 def naive(inputs: Arrays) -> Array:
@@ -40,16 +38,7 @@ def baseline(inputs: Arrays, reference: Arrays) -> Rival:
 
 def figures(case: Workload, warmup: int, repetitions: int) -> dict[str, Any]:
     """The two counts can raise the protocol's own, and never lower them."""
-    warmup, repetitions = max(warmup, WARMUP), max(repetitions, REPETITIONS)
     inputs = case.inputs()
-    forward, exact = case.calls(inputs)["forward"], case.reference(inputs)
-    failure = case.describe_failure(compare(forward(), exact), inputs, exact)
-    report: dict[str, Any] = {"warmup": warmup, "repetitions": repetitions, "failure": failure}
-    if failure:
-        return report
-
+    forward = case.calls(inputs)["forward"]
     calls = {"warpmark": lambda: cupy.asnumpy(forward()["output"]), "naive": lambda: cupy.asnumpy(naive(inputs))}
-    for name, seconds in call_times(calls, repetitions, warmup).items():
-        summary = zip(STATISTICS, (min(seconds), median(seconds), fmean(seconds)), strict=True)
-        report[name] = {f"{statistic}_ms": 1e3 * value for statistic, value in summary}
-    return report | {"speedup": report["naive"]["best_ms"] / report["warpmark"]["best_ms"]}
+    return read_back.figures(case, inputs, calls, max(warmup, WARMUP), max(repetitions, REPETITIONS))

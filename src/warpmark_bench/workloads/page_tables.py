@@ -31,6 +31,11 @@ def shuffled_plan(
     return PlanArguments(page_size, page_count, tables, list(lengths), sequence_ids, positions)
 
 
+def with_shuffled_rows(plan: PlanArguments, seed: int = 0) -> PlanArguments:
+    order = np.random.default_rng(seed).permutation(len(plan.positions))
+    return plan._replace(sequence_ids=np.asarray(plan.sequence_ids)[order], positions=np.asarray(plan.positions)[order])
+
+
 def as_arrays(plan: PlanArguments, padding: int = -1) -> PlanArguments:
     """The same plan as a server holds it: int32 arrays, with one padded table for all sequences."""
     tables = np.full((len(plan.tables), max(map(len, plan.tables), default=0)), padding, np.int32)

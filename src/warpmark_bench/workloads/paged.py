@@ -11,8 +11,9 @@ import numpy as np
 import warpmark as wm
 from warpmark_bench.arrays import Arrays
 from warpmark_bench.workload import Rival
-from warpmark_bench.workloads.page_tables import SPARE_PAGES, as_arrays, shuffled_plan
-from warpmark_bench.workloads.softmax_case import SoftmaxCase
+from warpmark_bench.workloads.page_tables import SPARE_PAGES, as_arrays, shuffled_plan, with_shuffled_rows
+from warpmark_bench.workloads.paged_seed_case import SEED_CASES
+from warpmark_bench.workloads.softmax_case import PRUNING_PASSES, TRAINING_PASSES, SoftmaxCase
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,12 +25,17 @@ class PagedCase(SoftmaxCase):
     key_heads: int
     rope_width: int = 0
     page_size: int = 16
+    shared_pages: int = 0  # every sequence starts with the same ones
+    shuffled_rows: bool = False
 
     @property
     def shape(self) -> str:
         lengths = " to ".join(map(str, sorted({min(self.lengths), max(self.lengths)})))
         heads = f"D{self.width} R{self.rope_width}" if self.rope_width else f"KH{self.key_heads} D{self.width}"
-        return f"B{len(self.lengths)} Q{self.rows} S{lengths} H{self.heads} {heads}, pages of {self.page_size}"
+        sizes = f"B{len(self.lengths)} Q{self.rows} S{lengths} H{self.heads} {heads}, pages of {self.page_size}"
+        return (
+            sizes + f", {self.shared_pages} shared" * bool(self.shared_pages) + ", shuffled rows" * self.shuffled_rows
+        )
 
     @property
     def operation(self) -> str:
@@ -37,7 +43,8 @@ class PagedCase(SoftmaxCase):
 
     @property
     def input_shapes(self) -> dict[str, tuple[int, ...]]:
-        pages = sum(-(-length // self.page_size) for length in self.lengths) + SPARE_PAGES
+        own_pages = sum(-(-length // self.page_size) - self.shared_pages for length in self.lengths)
+        pages = self.shared_pages + own_pages + SPARE_PAGES
         rows, slots = (len(self.lengths) * self.rows, self.heads), (pages, self.page_size, self.key_heads)
         if not self.rope_width:
             return {"query": (*rows, self.width)} | dict.fromkeys(("key_cache", "value_cache"), (*slots, self.width))
@@ -54,11 +61,12 @@ class PagedCase(SoftmaxCase):
         return 2 * self.heads * scores * (2 * self.width + self.rope_width)
 
     def options(self) -> dict[str, Any]:
-        plan = as_arrays(shuffled_plan(self.lengths, self.rows, self.page_size))
+        plan = shuffled_plan(self.lengths, self.rows, self.page_size, self.shared_pages)
+        plan = as_arrays(with_shuffled_rows(plan) if self.shuffled_rows else plan)
         return {"plan": plan, "scale": (self.width + self.rope_width) ** -0.5}
 
     def rivals(self, inputs: Arrays, reference: Arrays, kinds: Collection[str]) -> AbstractContextManager[list[Rival]]:
-        if not {"torch", "flashinfer"} & set(kinds):
+        if self.shuffled_rows or not {"torch", "flashinfer"} & set(kinds):
             return nullcontext([])
         from warpmark_bench.workloads.attention_peers import paged_peers  # imports PyTorch
 
@@ -102,16 +110,18 @@ def _uneven(sequences: int, tokens: int) -> tuple[int, ...]:
     return tuple(np.diff(ends, prepend=0).tolist())
 
 
-def _case(name: str, lengths: tuple[int, ...], rows: int, **sizes: int) -> PagedCase:
+def _case(name: str, lengths: tuple[int, ...], rows: int, **sizes: Any) -> PagedCase:
     sizes = {"heads": 32, "key_heads": 8, "width": 128} | sizes
     return PagedCase("paged", name, "bfloat16", name == "decode_long", lengths=lengths, rows=rows, **sizes)
 
 
-_MLA = {"key_heads": 1, "width": 512, "rope_width": 64}
+_MLA: dict[str, Any] = {"key_heads": 1, "width": 512, "rope_width": 64}
 KERNEL_CASES = (
-    _case("prefill", 8 * (4096,), rows=4096),
-    _case("history", 16 * (8192,), rows=512),
-    _case("mla_prefill", 4 * (4096,), rows=1024, heads=16, **_MLA),
+    _case("prefill", 8 * (4096,), rows=4096, passes=TRAINING_PASSES + PRUNING_PASSES),
+    _case("prefill_shuffled", 8 * (4096,), rows=4096, shuffled_rows=True, passes=PRUNING_PASSES),
+    _case("history", 16 * (8192,), rows=512, passes=TRAINING_PASSES),
+    _case("shared_prefix", 32 * (4096 + 256,), rows=256, shared_pages=4096 // 16, passes=TRAINING_PASSES),
+    _case("mla_prefill", 4 * (4096,), rows=1024, heads=16, passes=TRAINING_PASSES, **_MLA),
     _case("decode", 64 * (4096,), rows=1),
     _case("decode_long", (32768,), rows=1),
     _case("decode_short", 256 * (512,), rows=1),
@@ -124,4 +134,4 @@ KERNEL_CASES = (
 PLANNING_CASES = (
     PlanningCase("paged", "plan", "bfloat16", False, lengths=256 * (4096,), rows=1, heads=4, key_heads=1, width=128),
 )
-CASES = (*KERNEL_CASES, *PLANNING_CASES)
+CASES = (*KERNEL_CASES, *SEED_CASES, *PLANNING_CASES)

@@ -7,16 +7,16 @@ import numpy as np
 
 from warpmark_bench.workloads.attention_reference import PlanArguments
 
-PAGE_SIZE, HEADS, SCALE = 16, 4, 0.37
+PAGE_SIZE, HEADS, KEY_WIDTH, SCALE = 16, 4, 5, 0.37
 ORDERS = ("monotonic", "duplicates", "unsorted", "block_tail")
 ROW_COUNTS = (0, 97, 129, 193)
 # For each operation's arrays: the phase of the pattern, the heads and the width.
 _ARRAYS = {
-    "paged_attention": {"query": (1, HEADS, 5), "key_cache": (3, 2, 5), "value_cache": (5, 2, 7)},
+    "paged_attention": {"query": (1, HEADS, KEY_WIDTH), "key_cache": (3, 2, KEY_WIDTH), "value_cache": (5, 2, 7)},
     "paged_mla": {
-        "query": (1, HEADS, 5),
+        "query": (1, HEADS, KEY_WIDTH),
         "query_rope": (7, HEADS, 3),
-        "latent_cache": (3, 1, 5),
+        "latent_cache": (3, 1, KEY_WIDTH),
         "rope_cache": (11, 1, 3),
     },
 }
