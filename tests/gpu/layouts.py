@@ -46,6 +46,11 @@ def time_major(array: np.ndarray) -> np.ndarray:
     return _stored_with_swapped(array, 1, 2)
 
 
+def second_axis_major(array: np.ndarray) -> np.ndarray:
+    """A paged query stored by head, or a cache stored by slot."""
+    return fenced(array.swapaxes(0, 1)).swapaxes(0, 1)
+
+
 def transposed_rows(array: np.ndarray) -> np.ndarray:
     return _stored_with_swapped(array, 2, 3)
 

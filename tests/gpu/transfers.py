@@ -34,6 +34,11 @@ class Mirror:
         return values
 
 
+def assert_untouched(buffers: dict[str, Mirror]) -> None:
+    written = [name for name, buffer in buffers.items() if (buffer.read_inside_poison().view("uint8") != POISON).any()]
+    assert not written, f"{', '.join(written)} was written"
+
+
 def map_arrays(convert: Callable[[Any], Any], arrays: dict[str, Any]) -> dict[str, Any]:
     """Convert the arrays, and pass options and None through."""
     return {name: convert(array) if hasattr(array, "__dlpack__") else array for name, array in arrays.items()}

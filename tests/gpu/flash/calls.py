@@ -5,9 +5,12 @@ from typing import Any
 
 import cupy as cp
 import numpy as np
+import pytest
 
 import warpmark as wm
 from tests.attention_cases import Dense, Inputs, Paged, Results, assert_accurate, make_inputs, make_plan, operation_of
+from tests.gpu.allocators import failing_after, metered_memory
+from tests.gpu.calls import assert_same_bits
 from tests.gpu.layouts import Layout, fenced, poison_array, with_layout
 from tests.gpu.transfers import Mirror, download, upload
 from tests.recurrent_cases import DTYPES
@@ -30,6 +33,11 @@ def device_zeros(problem: Dense | Paged) -> Inputs:
 
 def float_arrays(inputs: Inputs) -> Inputs:
     return {name: array for name, array in inputs.items() if hasattr(array, "dtype") and name != "key_range"}
+
+
+def transformed(inputs, transform):
+    arrays = float_arrays(inputs).items()
+    return inputs | {name: transform(array.astype(np.float32)).astype(array.dtype) for name, array in arrays}
 
 
 def forward(arrays: Inputs, **options: Any) -> Results:
@@ -70,6 +78,20 @@ def check_layouts(problem: Dense | Paged, input_layout: Layout = fenced, output_
     """Also catches a read of the poison around an input."""
     inputs = make_inputs(problem)
     assert_accurate(run_into_buffers(with_layout(inputs, input_layout), output_layout), inputs)
+
+
+def check_failing_allocations(call: Callable[[Inputs], Results], inputs: Inputs) -> None:
+    """Each allocation of the call fails in turn, and the next call works."""
+    expected, arrays = download(call(on_device(inputs))), on_device(inputs)
+    with metered_memory() as meter:
+        call(arrays)
+    assert meter.sizes
+
+    for successes in range(len(meter.sizes)):
+        arrays = on_device(inputs)  # with a plan that is yet to be uploaded
+        with cp.cuda.using_allocator(failing_after(successes)), pytest.raises(cp.cuda.memory.OutOfMemoryError):
+            call(arrays)
+        assert_same_bits(download(call(arrays)), expected)
 
 
 def check_each(check: Callable[[Any], None], cases: Mapping[Any, Any] | Iterable[Any]) -> None:

@@ -7,7 +7,17 @@ import warpmark as wm
 from tests.attention_cases import assert_accurate, make_inputs, operation_of
 from tests.gpu.calls import each, each_dtype, on_both_paths
 from tests.gpu.flash.calls import check_each, check_layouts, check_problem, float_arrays, on_device
-from tests.gpu.flash.schedules import DECODE, DENSE, DENSE_DECODE, MLA, PREFILL, SCHEDULES, SPLIT, each_operation
+from tests.gpu.flash.schedules import (
+    DECODE,
+    DENSE,
+    DENSE_DECODE,
+    MLA,
+    PREFILL,
+    SCHEDULES,
+    SPLIT,
+    each_operation,
+    with_key_ranges,
+)
 from tests.gpu.transfers import download
 
 pytestmark = on_both_paths
@@ -18,7 +28,6 @@ FAMILIES = {
 }
 # (heads, key heads). A ratio of 65 or 200 spreads one row over several tiles.
 HEAD_COUNTS = [(1, 1), (3, 3), (6, 2), (7, 1), (24, 2), (65, 1), (400, 2)]
-ANY_INT32 = (-(2**31), 2**31 - 1)
 
 
 @each_dtype
@@ -61,15 +70,7 @@ def test_head_ratios(problem):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @each("problem", {"whole": DENSE, "decode": DENSE_DECODE, "split": SPLIT["dense_split"].but(length=2100)})
 def test_key_ranges_with_nan_outside_them(problem, dtype):
-    end = problem.length
-    inside = ((0, end), (5, end - 3), (64, 128), (63, 129), (70, 71), (end - 1, end), (end - 140, end))
-    clamped_or_empty = ((-7, 100), (100, end + 9), ANY_INT32, (50, 50), (90, 20), (end, end + 5), (-9, -1))
-    cases = [
-        problem.but(dtype=dtype, causal=causal, batch=len(key_range), key_range=key_range)
-        for key_range in (inside, clamped_or_empty, ((end // 2 + 1, end - 1),))
-        for causal in (True, False)
-    ]
-    check_each(check_layouts, cases)
+    check_each(check_layouts, with_key_ranges(problem.but(dtype=dtype)))
 
 
 @each_dtype

@@ -5,7 +5,16 @@ import pytest
 
 from tests.attention_cases import Dense, assert_accurate, make_inputs, operation_of
 from tests.gpu.calls import assert_same_bits, each, each_dtype, on_both_paths
-from tests.gpu.flash.calls import KEY_OF, VALUE_OF, check_each, check_inputs, check_problem, float_arrays, run
+from tests.gpu.flash.calls import (
+    KEY_OF,
+    VALUE_OF,
+    check_each,
+    check_inputs,
+    check_problem,
+    float_arrays,
+    run,
+    transformed,
+)
 from tests.gpu.flash.schedules import DECODE, DENSE, DENSE_DECODE, MLA, MLA_DECODE, PREFILL
 
 pytestmark = on_both_paths
@@ -13,11 +22,6 @@ pytestmark = on_both_paths
 each_whole_or_split = each(
     "problem", {"dense": DENSE, "dense_decode": DENSE_DECODE, "paged": PREFILL, "decode": DECODE, "mla": MLA}
 )
-
-
-def transformed(inputs, transform):
-    arrays = float_arrays(inputs).items()
-    return inputs | {name: transform(array.astype(np.float32)).astype(array.dtype) for name, array in arrays}
 
 
 @each_dtype

@@ -7,12 +7,18 @@ import numpy as np
 import pytest
 
 from tests.attention_cases import assert_accurate, make_inputs, make_plan
-from tests.gpu.allocators import failing_after, metered_memory
 from tests.gpu.calls import assert_same_bits, each
-from tests.gpu.flash.calls import device_zeros, float_arrays, forward, on_device, output_buffers, run
+from tests.gpu.flash.calls import (
+    check_failing_allocations,
+    device_zeros,
+    float_arrays,
+    forward,
+    on_device,
+    output_buffers,
+    run,
+)
 from tests.gpu.flash.schedules import DENSE, MLA, PREFILL, each_main_schedule, each_operation
-from tests.gpu.layouts import POISON
-from tests.gpu.transfers import download
+from tests.gpu.transfers import assert_untouched, download
 
 pytestmark = pytest.mark.gpu
 
@@ -43,8 +49,7 @@ def assert_refused(problem, changes, argument):
     buffers = output_buffers(make_inputs(problem))
     with pytest.raises((TypeError, ValueError), match=argument):
         forward(device_zeros(problem) | changes, out=tuple(buffer.device for buffer in buffers.values()))
-    written = [name for name, buffer in buffers.items() if (buffer.read_inside_poison().view("uint8") != POISON).any()]
-    assert written == []
+    assert_untouched(buffers)
 
 
 @each("case", MISFITS)
@@ -109,14 +114,4 @@ def test_work_runs_on_the_inputs_device_and_mixed_devices_are_refused(problem, s
 
 @each_main_schedule
 def test_each_allocation_may_fail_and_the_next_call_works(problem):
-    inputs = make_inputs(problem)
-    expected, arrays = run(inputs), on_device(inputs)
-    with metered_memory() as meter:
-        forward(arrays)
-    assert meter.sizes
-
-    for successes in range(len(meter.sizes)):
-        arrays = on_device(inputs)  # with a plan that is yet to be uploaded
-        with cp.cuda.using_allocator(failing_after(successes)), pytest.raises(cp.cuda.memory.OutOfMemoryError):
-            forward(arrays)
-        assert_same_bits(download(forward(arrays)), expected)
+    check_failing_allocations(forward, make_inputs(problem))

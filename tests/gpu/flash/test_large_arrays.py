@@ -5,25 +5,17 @@ import numpy as np
 import pytest
 
 import warpmark as wm
-from tests.attention_cases import Dense, Paged, assert_accurate, make_inputs
+from tests.attention_cases import Paged, assert_accurate, make_inputs
 from tests.gpu.calls import assert_same_bits, each, on_both_paths
 from tests.gpu.flash.appending import APPEND, append, append_inputs, appended
 from tests.gpu.flash.calls import device_zeros, float_arrays, forward, on_device, output_buffers
+from tests.gpu.flash.far_ends import DENSE_FAR_ENDS, FULL_WIDTH, put_at_far_end, with_pages_past_two_to_the_31
 from tests.gpu.flash.schedules import DECODE, DECODE_128, DENSE_128, MLA, MLA_512, PREFILL, PREFILL_128
-from tests.gpu.transfers import download, far_end, overwrite
+from tests.gpu.transfers import download, far_end
 from warpmark_bench.workloads.page_tables import as_arrays
 
 pytestmark = [*on_both_paths, pytest.mark.usefixtures("large_gpu", "meter")]
 
-FULL_WIDTH = {"key_width": 64, "value_width": 64}
-# A small problem, and the sizes of the large one that ends with it.
-DENSE_FAR_ENDS = {
-    "batches": (Dense(heads=2, key_heads=2, rows=256, length=256, **FULL_WIDTH), {"batch": 2**16 + 1}),
-    "rows": (Dense(heads=1, rows=70, length=64, **FULL_WIDTH), {"rows": 2**25 + 70}),
-    "keys": (Dense(rows=70, length=200, **FULL_WIDTH), {"length": 2**25 + 200, "key_range": ((2**25, 2**26),)}),
-    "heads": (Dense(heads=4, key_heads=4, rows=5, length=9), {"heads": 66000, "key_heads": 66000}),
-    "head_ratio": (Dense(heads=16, rows=5, length=9), {"heads": 66000}),
-}
 TEN_TIMES_USUAL = {
     "dense": DENSE_128.but(batch=1, heads=8, key_heads=8, rows=81920, length=81920),
     "dense_float32": DENSE_128.but(batch=1, heads=12, key_heads=12, rows=720, length=72000, dtype="float32"),
@@ -33,24 +25,9 @@ TEN_TIMES_USUAL = {
 }
 
 
-def put_at_far_end(arrays, inputs):
-    overwrite({name: far_end(arrays[name], host.shape) for name, host in inputs.items()}, inputs)
-
-
 def assert_accurate_at_far_end(results, inputs):
     shapes = {name: buffer.device.shape for name, buffer in output_buffers(inputs).items()}
     assert_accurate(download({name: far_end(results[name], shape) for name, shape in shapes.items()}), inputs)
-
-
-def with_pages_past_two_to_the_31(inputs):
-    """Arguments whose caches are poison but for their last pages."""
-    caches = {name: host for name, host in inputs.items() if name.endswith("cache")}
-    skipped = 2**31 // next(iter(caches.values()))[0].size + 1
-    plan = as_arrays(inputs["plan"])
-    plan = plan._replace(page_count=plan.page_count + skipped, tables=plan.tables + skipped)
-    large = {name: cp.empty((plan.page_count, *host.shape[1:]), host.dtype) for name, host in caches.items()}
-    put_at_far_end(large, caches)
-    return on_device(inputs | {"plan": plan}) | large
 
 
 @each("case", DENSE_FAR_ENDS)

@@ -5,40 +5,15 @@ import pytest
 from tests.gpu.calls import each, on_both_paths
 from tests.gpu.flash.calls import check_each, check_layouts, check_problem
 from tests.gpu.flash.schedules import (
-    DECODE,
-    DECODE_128,
     DENSE,
-    DENSE_128,
     MLA,
-    MLA_512,
-    MLA_DECODE_512,
     PREFILL,
-    PREFILL_128,
+    RAGGED_LENGTHS,
+    WIDE,
     each_operation,
 )
 
 pytestmark = on_both_paths
-
-RAGGED_LENGTHS = (1, 2, 31, 33, 63, 64, 65, 127, 128, 129, 191, 192, 193, 251, 257, 383, 385)
-# Each entry needs a kernel variant of its own.
-WIDE = {
-    "dense_128": DENSE_128,
-    "dense_128_float32": DENSE_128.but(dtype="float32"),
-    "dense_192_128": DENSE.but(key_width=192, value_width=128, dtype="float16"),
-    "dense_256": DENSE.but(key_width=256, value_width=256),
-    "dense_256_float32": DENSE.but(key_width=248, value_width=256, dtype="float32"),
-    "dense_257_65": DENSE.but(key_width=257, value_width=65),
-    "dense_1024": DENSE.but(key_width=1024, value_width=1024),
-    "paged_128": PREFILL_128,
-    "paged_1023_513_float32": PREFILL.but(key_width=1023, value_width=513, dtype="float32"),
-    "decode_128": DECODE_128,
-    "decode_256": DECODE.but(key_width=256, value_width=256, dtype="float16"),
-    "decode_8_1024": DECODE.but(key_width=8, value_width=1024),
-    "mla_512_64": MLA_512,
-    "mla_512_64_float32": MLA_512.but(dtype="float32"),
-    "mla_decode_512_64": MLA_DECODE_512,
-    "mla_1024_256": MLA.but(key_width=1024, rope_width=256),
-}
 
 
 @each("problem", WIDE)

@@ -16,14 +16,13 @@ from tests.gpu.flash.calls import (
     output_buffers,
     run,
 )
-from tests.gpu.flash.schedules import DECODE, DENSE, MLA, PREFILL, each_main_schedule, each_operation
+from tests.gpu.flash.schedules import DECODE, DENSE, MLA, PREFILL, RANGED, each_main_schedule, each_operation
 from tests.gpu.foreign import ForeignArray
-from tests.gpu.layouts import VIEWS, fenced, offset_by_one, packed, time_major, with_layout
+from tests.gpu.layouts import VIEWS, fenced, offset_by_one, packed, second_axis_major, time_major, with_layout
 from tests.gpu.transfers import Mirror, download, map_arrays
 
 pytestmark = on_both_paths
 
-RANGED = DENSE.but(key_range=((3, 200), (70, 131)))
 each_viewed_problem = each(
     "problem",
     {
@@ -35,11 +34,6 @@ each_viewed_problem = each(
         "mla": MLA,
     },
 )
-
-
-def second_axis_major(array):
-    """A paged query stored by head, or a cache stored by slot."""
-    return fenced(array.swapaxes(0, 1)).swapaxes(0, 1)
 
 
 @each_viewed_problem
