@@ -1,6 +1,15 @@
 """CUDA kernels that NVRTC compiles at run time. Importing this package starts no CUDA."""
 
 from warpmark.flash.api import append_to_cache, attention, paged_attention, paged_mla
+from warpmark.flash.backward_api import (
+    AttentionGradients,
+    MlaGradients,
+    PagedGradients,
+    attention_backward,
+    paged_attention_backward,
+    paged_mla_backward,
+)
+from warpmark.flash.backward_workspace import BackwardWorkspace
 from warpmark.flash.page_plan import PagePlan
 from warpmark.flash.plan_buffer import PlanBuffer
 from warpmark.recurrent.api import RecurrentGradients, recurrent_attention, recurrent_attention_backward
@@ -9,16 +18,23 @@ from warpmark.runtime.device import NoDeviceError, require_device
 from warpmark.runtime.operation import Saved
 
 __all__ = [
+    "AttentionGradients",
+    "BackwardWorkspace",
     "GraphMemory",
+    "MlaGradients",
     "NoDeviceError",
     "PagePlan",
+    "PagedGradients",
     "PlanBuffer",
     "RecurrentGradients",
     "Saved",
     "append_to_cache",
     "attention",
+    "attention_backward",
     "paged_attention",
+    "paged_attention_backward",
     "paged_mla",
+    "paged_mla_backward",
     "recurrent_attention",
     "recurrent_attention_backward",
     "require_device",

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from warpmark.flash.forward import Attention
+from warpmark.flash.work import Attention
 from warpmark.runtime.checks import MAX_EXTENT, require, require_float, require_rank, required, result
 from warpmark.runtime.views import View
 
