@@ -18,7 +18,7 @@ KERNELS = {
         "step",
         "finish",
     ],
-    "flash": ["attend", "merge", "reset_queue", "append", "gradient", "row_deltas", "zero_unseen"],
+    "flash": ["attend", "merge", "reset_queue", "append", "gradient", "latent_gradient", "row_deltas", "zero_unseen"],
 }
 FIELDS = ("registers", "spill_bytes", "shared_bytes")
 

@@ -54,7 +54,7 @@ class PagedBackwardProblem:
         shared = group, key_heads, gpu.multiprocessors, causal
         # Each pass's own part is built and uploaded only if that pass runs.
         parts: dict[str, PartKey] = {"work": Geometry(tiling.query_rows, tiling.key_rows, *shared, False, prune)}
-        if grads.query or grads.query_rope:
+        if grads.query or grads.query_rope or backward.normalises(self.query.dtype):
             parts["tables"] = TABLES
         if grads.key or grads.key_rope or grads.value:
             parts["keys"] = KeyGeometry(tiling.key_rows, *shared, prune)

@@ -8,9 +8,14 @@ from typing import NamedTuple
 from warpmark.runtime.device import Gpu
 from warpmark.runtime.views import divide_up, round_up
 
-_PANEL = 64  # columns of a swizzled panel, and rows of a warpgroup
-_SMALL_BYTES = 3072  # SharedArena::kSmallBytes
+PANEL = 64  # columns of a swizzled panel, and rows of a warpgroup
+SMALL_BYTES = 3072  # SharedArena::kSmallBytes
 _MOST_STAGES = 4
+
+
+def operand_bytes(dtype: str) -> int:
+    """float32 is held as three bfloat16 parts."""
+    return 6 if dtype == "float32" else 2
 
 
 class Tiling(NamedTuple):
@@ -32,7 +37,7 @@ class Tiling(NamedTuple):
 
     @property
     def threads(self) -> int:
-        return 128 * (1 + self.rows // _PANEL * self.column_groups)
+        return 128 * (1 + self.rows // PANEL * self.column_groups)
 
     @property
     def value_columns(self) -> int:
@@ -42,7 +47,7 @@ class Tiling(NamedTuple):
         numbers = (self.query_stages * self.rows + self.key_stages * self.keys) * (self.depth + self.rope_depth)
         numbers += (not self.value_is_key) * self.value_stages * self.keys * self.value_columns
         numbers += (self.column_groups > 1) * self.rows * self.keys
-        return _SMALL_BYTES + numbers * (6 if dtype == "float32" else 2)
+        return SMALL_BYTES + numbers * operand_bytes(dtype)
 
 
 def _candidates(gpu: Gpu, dtype: str, depth: int, rope_depth: int, value_depth: int, tall: bool) -> Iterator[Tiling]:
@@ -50,12 +55,12 @@ def _candidates(gpu: Gpu, dtype: str, depth: int, rope_depth: int, value_depth: 
     is_tuned = gpu.is_hopper and dtype != "float32"
     widest = 256 if is_tuned else 128
     slices = divide_up(value_depth, widest)
-    width = round_up(divide_up(value_depth, slices), _PANEL)
+    width = round_up(divide_up(value_depth, slices), PANEL)
     heights = (128, 64) if tall else (64,)
     if is_tuned and rope_depth and widest < depth <= 2 * widest:
-        width = round_up(depth // 2, _PANEL)
+        width = round_up(depth // 2, PANEL)
         yield Tiling(64, 64, 2 * width, rope_depth, width, 2, 1, sliced=False, value_is_key=True, key_stages=2)
-    if is_tuned and tall and not rope_depth and max(depth, width) == _PANEL:
+    if is_tuned and tall and not rope_depth and max(depth, width) == PANEL:
         heights = (192,)  # the softmax takes as long as the products, so a third warpgroup fills the gaps
     if depth + rope_depth <= 512 and (dtype != "float32" or depth + rope_depth <= 128):
         lengths = (128, 64) if is_tuned and width <= 128 else (64,)
@@ -63,8 +68,8 @@ def _candidates(gpu: Gpu, dtype: str, depth: int, rope_depth: int, value_depth: 
             value_is_key = rope_depth > 0 and slices == 1
             yield Tiling(rows, keys, depth, rope_depth, width, 1, slices, False, value_is_key, 1, stages, stages)
     # Longer sums would lose float32's accuracy in the tensor cores.
-    slice_depth = 128 if is_tuned else _PANEL
-    for rows, stages, columns in product(heights, (2, 1), (width, _PANEL)):
+    slice_depth = 128 if is_tuned else PANEL
+    for rows, stages, columns in product(heights, (2, 1), (width, PANEL)):
         slices = divide_up(value_depth, columns)
         yield Tiling(rows, 64, slice_depth, 0, columns, 1, slices, True, False, stages, stages)
 
@@ -77,7 +82,7 @@ def _choose(gpu: Gpu, dtype: str, depth: int, rope_depth: int, value_depth: int,
     tiling = next(filter(fits, _candidates(gpu, dtype, depth, rope_depth, value_depth, tall)))
     # Tall tiles gain most from having the next item's queries ready, and short ones from more keys in flight.
     growth = ["key_stages", *["value_stages"] * (not tiling.value_is_key)] * _MOST_STAGES
-    has_registers = tiling.rows <= 128 and max(depth, value_depth) <= (_PANEL if dtype == "float32" else 128)
+    has_registers = tiling.rows <= 128 and max(depth, value_depth) <= (PANEL if dtype == "float32" else 128)
     if gpu.is_hopper and has_registers and not rope_depth:
         tiling = tiling._replace(holds_queries=True)
     else:
@@ -90,5 +95,5 @@ def _choose(gpu: Gpu, dtype: str, depth: int, rope_depth: int, value_depth: int,
 
 def choose_tiling(gpu: Gpu, dtype: str, depth: int, rope_depth: int, value_depth: int, sequence_rows: int) -> Tiling:
     """`sequence_rows` is the most packed rows of one sequence. Any value gives right results."""
-    depth, value_depth = (round_up(max(size, 1), _PANEL) for size in (depth, value_depth))
-    return _choose(gpu, dtype, depth, round_up(rope_depth, _PANEL), value_depth, sequence_rows > _PANEL)
+    depth, value_depth = (round_up(max(size, 1), PANEL) for size in (depth, value_depth))
+    return _choose(gpu, dtype, depth, round_up(rope_depth, PANEL), value_depth, sequence_rows > PANEL)

@@ -28,6 +28,7 @@ template <class T> INLINE constexpr T lesser(T a, T b) { return a < b ? a : b; }
 template <class T> INLINE constexpr T greater(T a, T b) { return a < b ? b : a; }
 INLINE constexpr int divide_up(int count, int size) { return (count + size - 1) / size; }
 
+constexpr int kLargestInt = 0x7fffffff;
 constexpr int kWarpgroupWarps = 4;
 constexpr int kWarpgroupThreads = 128;
 

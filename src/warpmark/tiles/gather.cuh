@@ -24,7 +24,8 @@ template <class Element, class Format, int kRows> struct RowGather {
     const u32 target = tile.at(0, first_row + Walk::row(0), first_column + Walk::column(0));
     if constexpr (kIsNative<Element, Format>) {
       if (found.has_vectors) {
-        UNROLL for (int pass = 0; pass < kPasses; ++pass) {
+        // Each pass in flight costs the loader registers.
+        UNROLL_BY(2) for (int pass = 0; pass < kPasses; ++pass) {
           const Region<Element> piece = piece_of(found, start, pass, 0);
           UNROLL for (int panel = 0; panel < kColumns / kPanel; ++panel) {
             ptx::copy_async(target + Walk::pass_offset(pass) + panel * Tile::kPanelBytes, piece.corner + panel * kPanel,

@@ -28,6 +28,12 @@ template <class Element> struct alignas(16) Vector {
     }
   }
 
+  INLINE float dot(const Vector& other) const {
+    float sum = 0.f;
+    UNROLL for (int i = 0; i < kWidth / 2; ++i) sum += pair(i).x * other.pair(i).x + pair(i).y * other.pair(i).y;
+    return sum;
+  }
+
   // Drops the first element and appends `bits`. Loops over elements can then stay rolled, which keeps the code
   // for odd layouts small.
   INLINE void shift_in(u32 bits) {

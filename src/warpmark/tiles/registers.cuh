@@ -13,6 +13,12 @@ INLINE constexpr int row_half(int i) { return i / 2 % 2; }
 INLINE constexpr int row_offset(int i) { return row_half(i) * 8; }
 INLINE constexpr int column_offset(int i) { return i / 4 * 8 + i % 2; }
 
+// Over the four lanes that share a row.
+INLINE float sum_over_row(float value) {
+  UNROLL for (int bit = 1; bit < 4; bit *= 2) value += __shfl_xor_sync(~0u, value, bit);
+  return value;
+}
+
 template <int kColumns_> struct Accumulator {
   static constexpr int kColumns = kColumns_, kCount = kColumns / 2;
   float values[kCount];

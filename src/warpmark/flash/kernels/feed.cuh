@@ -19,7 +19,7 @@ template <class Config> struct AttendParams {
 // With kValueIsKey the keys' first columns are the values, as in MLA.
 template <class Config> struct Feed {
   using Element = typename Config::Element;
-  using Format = typename Choose<kSame<Element, float>, FullRange<float>, ::Format<Element>>::Type;
+  using Format = AttentionFormat<Element>;
   static constexpr int kRows = Config::kRows, kKeys = Config::kKeys, kDepth = Config::kDepth, kRopeDepth = Config::kRopeDepth;
   static constexpr int kRowGroups = kRows / kTileRows, kWarpgroups = kRowGroups * Config::kColumnGroups;
   static constexpr int kValueColumns = Config::kWidth * Config::kColumnGroups, kItemStages = 4;
@@ -76,16 +76,8 @@ template <class Config> struct Feed {
  private:
   INLINE void announce(u32 turn) const {
     items.vacancy(turn).wait();
-    if (lane_index() == 0) {
-      const bool exists = turn == 0 || p.queue.exists();
-      listed[turn % kItemStages] = exists ? p.work.item(turn == 0 ? blockIdx.x : gridDim.x + atomicAdd(p.queue.data, 1)) : Item{};
-    }
+    if (lane_index() == 0) listed[turn % kItemStages] = p.work.item(draw_ticket(p.queue, turn == 0));
     items.vacancy(turn).publish();
-  }
-
-  static INLINE Region<Element> only_if(bool exists, Region<Element> row) {
-    row.rows = exists;
-    return row;
   }
 
   // Fills a tile's depth with a slice of the row at `at`, or with all of it and its rope part.

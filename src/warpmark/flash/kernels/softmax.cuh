@@ -86,9 +86,5 @@ struct Softmax {
     UNROLL for (int half = 0; half < 2; ++half) rows[half].sum += sums[2 * half] + sums[2 * half + 1];
   }
 
-  INLINE RowTotals totals(int half) const {
-    RowTotals row = rows[half];
-    UNROLL for (int bit = 1; bit < 4; bit *= 2) row.sum += __shfl_xor_sync(~0u, row.sum, bit);
-    return row;
-  }
+  INLINE RowTotals totals(int half) const { return {rows[half].maximum, sum_over_row(rows[half].sum)}; }
 };

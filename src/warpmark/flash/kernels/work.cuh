@@ -7,12 +7,16 @@
 #include "tiles/matrix.cuh"
 
 // One tile of packed rows against a range of keys, for one slice of the value's columns.
-struct alignas(16) Item {
+struct alignas(8) Item {
   int key_begin, key_end;
   int shared_end;    // every row sees the keys before this one
   int packed_count;  // zero once the work has run out
   int first_packed, first_row, sequence, key_head, value_slice;
   int slot;  // of the partial result, or -1 if the item has all of its rows' keys
+};
+
+struct Span {
+  int begin, end;
 };
 
 struct QueryRow {
@@ -26,6 +30,20 @@ struct Pieces {
   Item first;
   int count, slot_step;
 };
+
+// A block's first ticket is its own number, so a launch with an item for each block needs no queue.
+INLINE int draw_ticket(const Matrix<int>& queue, bool is_first) {
+  if (is_first) return blockIdx.x;
+  return queue.exists() ? gridDim.x + atomicAdd(queue.data, 1) : kLargestInt;
+}
+
+template <class Element> INLINE Region<Element> only_if(bool exists, Region<Element> row) {
+  row.rows = exists;
+  return row;
+}
+
+// Attention's intermediates stay within float16's range, so only float32 is split.
+template <class Element> using AttentionFormat = typename Choose<kSame<Element, float>, FullRange<float>, Format<Element>>::Type;
 
 struct Heads {
   Divisor group, key_heads, value_slices;
@@ -54,22 +72,12 @@ template <int kRows, int kKeys> struct DenseWork {
       piece = split.take(pieces);
       ticket = whole_tickets + split.rest;
     }
-    const bool is_first = ticket < first_section * tiles;
-    FlatIndex flat{u32(is_first ? ticket : ticket - first_section * tiles)};
-    const int member = flat.take(is_first ? first_section : section), tile = tiles - 1 - flat.take(tiles);
-    flat = {(is_first ? 0 : first_section + flat.rest * section) + member};
-    heads.place(item, flat);
-    item.sequence = flat.rest;
+    const int tile = tiles - 1 - place(item, ticket);
     item.first_row = 0;
     item.first_packed = tile * kRows;
     item.packed_count = lesser(kRows, query_length * heads.group - item.first_packed);
 
-    int begin = 0, end = key_length;
-    if (key_range.exists()) {
-      const Region<int> range = key_range.from({item.sequence, 0, 0, 0});
-      begin = lesser(greater(*range.at(0, 0), 0), key_length);
-      end = lesser(*range.at(0, 1), key_length);
-    }
+    auto [begin, end] = keys_of(item.sequence);
     end = greater(begin, lesser(end, row(item, item.packed_count - 1).visible_end));
     if (item.slot >= 0) {
       const i64 size = pieces.divide(divide_up(end - begin, kKeys) + pieces - 1) * kKeys;
@@ -80,6 +88,23 @@ template <int kRows, int kKeys> struct DenseWork {
     item.key_end = end;
     item.shared_end = lesser(end, row(item, 0).visible_end);
     return item;
+  }
+
+  // Fills in the sequence and the head, and returns how many of their tiles come before this one.
+  INLINE int place(Item& item, int ticket) const {
+    const bool is_first = ticket < first_section * tiles;
+    FlatIndex flat{u32(is_first ? ticket : ticket - first_section * tiles)};
+    const int member = flat.take(is_first ? first_section : section), rank = flat.take(tiles);
+    flat = {(is_first ? 0 : first_section + flat.rest * section) + member};
+    heads.place(item, flat);
+    item.sequence = flat.rest;
+    return rank;
+  }
+
+  INLINE Span keys_of(int sequence) const {
+    if (!key_range.exists()) return {0, key_length};
+    const Region<int> range = key_range.from({sequence, 0, 0, 0});
+    return {lesser(greater(*range.at(0, 0), 0), key_length), lesser(*range.at(0, 1), key_length)};
   }
 
   INLINE Pieces split_tile(int index) const { return {item(whole_tickets + index * pieces), pieces, 1}; }

@@ -25,11 +25,7 @@ template <class Config> struct BlockCarryTerm {
       Vector<Stored> states[kInFlight], adjoints[kInFlight];
       p.states.from({place.batch, snapshot, row, column}).read_vectors(states, 1);
       p.adjoints.from({place.batch, snapshot, row, column}).read_vectors(adjoints, 1);
-      UNROLL for (int i = 0; i < kInFlight; ++i) {
-        UNROLL for (int j = 0; j < kWidth / 2; ++j) {
-          sum += states[i].pair(j).x * adjoints[i].pair(j).x + states[i].pair(j).y * adjoints[i].pair(j).y;
-        }
-      }
+      UNROLL for (int i = 0; i < kInFlight; ++i) sum += states[i].dot(adjoints[i]);
     }
     const Power carry(decay_of(p.grid.decay, place.head), place.block_length);
     const int first = (place.batch * p.grid.tiles_per_head + place.within_head) * kWarpgroupWarps;

@@ -1,0 +1,84 @@
+"""The backward kernels and plans, run on the CPU."""
+
+import shutil
+
+import numpy as np
+import pytest
+
+import warpmark as wm
+from tests.attention_cases import (
+    Dense,
+    Paged,
+    assert_gradients_accurate,
+    differentiable,
+    make_gradients,
+    make_inputs,
+    reference,
+)
+from tests.emulator.execute import execute, view_of
+from warpmark.flash import backward_planning
+from warpmark.runtime.device import Gpu
+
+pytestmark = pytest.mark.skipif(not shutil.which("g++"), reason="the emulator needs g++")
+
+DENSE = Dense(rows=100, length=200, heads=4, key_heads=2, key_width=72, value_width=80)
+PAGED = Paged(lengths=(200, 0, 37, 129), rows=(70, 2, 5, 1), key_width=72, shuffled_rows=True, shared_pages=2)
+MLA = Paged(lengths=(100, 70), rows=(20, 1), heads=4, key_width=512, rope_width=64, shared_pages=1)
+
+CASES = {
+    "dense": DENSE,
+    "float32": DENSE.but(dtype="float32", causal=False, key_width=40, value_width=56, rows=40),
+    "key_range": Dense(rows=150, length=140, batch=2, key_range=((70, 133), (9, 2)), dtype="float16"),
+    "wide": Dense(rows=40, length=70, key_width=192, value_width=136, scale=-0.1),
+    "sliced": Dense(rows=20, length=70, key_width=264, value_width=400),
+    "unaligned": DENSE.but(key_width=5, value_width=7, rows=20),
+    "paged": PAGED,
+    "paged_float32": PAGED.but(dtype="float32", key_width=5, value_width=7, causal=False, page_size=5),
+    "mla": MLA,
+    "narrow_mla": MLA.but(dtype="float32", key_width=5, rope_width=3),
+}
+
+
+def gradients(inputs, incoming, arch="sm_90a", need=None, prune=True):
+    forward, names = reference(inputs), differentiable(inputs)
+    results = {"output": forward["output"].astype(inputs["query"].dtype), "lse": forward["lse"].astype(np.float32)}
+    arrays = {name: array for name, array in (inputs | incoming | results).items() if isinstance(array, np.ndarray)}
+    problem = Gpu(arch, 2), {name: view_of(name, array) for name, array in arrays.items()}
+    options = inputs["causal"], inputs["scale"], need or names
+    if "plan" in inputs:
+        plan, index = backward_planning.plan_paged_backward_on_host(
+            *problem, wm.PagePlan(*inputs["plan"]), *options, prune
+        )
+    else:
+        plan, index = backward_planning.plan_dense_backward(*problem, *options), {}
+    return dict(zip(names, execute(plan, arrays | index, {}), strict=True))
+
+
+def check(case, **options):
+    inputs = make_inputs(CASES[case])
+    incoming = make_gradients(inputs, with_lse=True)
+    assert_gradients_accurate(gradients(inputs, incoming, **options), inputs, incoming)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_hopper_kernels_match_the_reference(case):
+    check(case)
+
+
+@pytest.mark.parametrize("case", ["dense", "narrow_mla"])
+def test_portable_kernels_match_the_reference(case):
+    check(case, arch="sm_80")
+
+
+@pytest.mark.parametrize(("case", "name"), [("dense", "value"), ("dense", "key"), ("narrow_mla", "rope_cache")])
+def test_one_gradient_alone(case, name):
+    check(case, need={name})
+
+
+def test_pruning_changes_no_bit():
+    inputs = make_inputs(PAGED.but(rows=(200, 2, 5, 1)))
+    incoming = make_gradients(inputs)
+    pruned, unpruned = (gradients(inputs, incoming, prune=prune) for prune in (True, False))
+    assert {name: grad.tobytes() for name, grad in pruned.items()} == {
+        name: grad.tobytes() for name, grad in unpruned.items()
+    }
