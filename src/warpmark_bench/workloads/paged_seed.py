@@ -7,19 +7,20 @@ import numpy as np
 
 from warpmark_bench.workloads.attention_reference import PlanArguments
 
-PAGE_SIZE, HEADS, SCALE = 16, 4, 0.37
+PAGE_SIZE, HEADS, KEY_WIDTH, SCALE = 16, 4, 5, 0.37
 ORDERS = ("monotonic", "duplicates", "unsorted", "block_tail")
 ROW_COUNTS = (0, 97, 129, 193)
 # For each operation's arrays: the phase of the pattern, the heads and the width.
 _ARRAYS = {
-    "paged_attention": {"query": (1, HEADS, 5), "key_cache": (3, 2, 5), "value_cache": (5, 2, 7)},
+    "paged_attention": {"query": (1, HEADS, KEY_WIDTH), "key_cache": (3, 2, KEY_WIDTH), "value_cache": (5, 2, 7)},
     "paged_mla": {
-        "query": (1, HEADS, 5),
+        "query": (1, HEADS, KEY_WIDTH),
         "query_rope": (7, HEADS, 3),
-        "latent_cache": (3, 1, 5),
+        "latent_cache": (3, 1, KEY_WIDTH),
         "rope_cache": (11, 1, 3),
     },
 }
+_GRAD_OUTPUT_PHASE = 13
 OPERATIONS = tuple(_ARRAYS)
 
 
@@ -31,6 +32,12 @@ def inputs(operation: str, order: str, rows: int, causal: bool, dtype: Any, leng
         outer = (plan.page_count, PAGE_SIZE) if name.endswith("cache") else (rows,)
         arrays[name] = _pattern((*outer, heads, width), phase).astype(dtype)
     return arrays | {"plan": plan, "causal": causal, "scale": SCALE}
+
+
+def grad_output(arguments: dict[str, Any]) -> np.ndarray:
+    """For these `inputs`."""
+    query, value = arguments["query"], arguments.get("value_cache", arguments["query"])
+    return _pattern((*query.shape[:2], value.shape[-1]), _GRAD_OUTPUT_PHASE).astype(query.dtype)
 
 
 def _pattern(shape: tuple[int, ...], phase: int) -> np.ndarray:
