@@ -31,7 +31,8 @@ class PassTiling(NamedTuple):
         if self.shares_columns:
             return HOPPER_SHARED_BYTES
         rows = self.tile_stages * self.rows + self.stages * self.keys
-        return SMALL_BYTES + rows * 2 * self.depth * operand_bytes(dtype)
+        facts = 2048 * self.stages if self.keys > 64 else 0  # those of shorter blocks are among the small things
+        return SMALL_BYTES + facts + rows * 2 * self.depth * operand_bytes(dtype)
 
 
 class BackwardTiling(NamedTuple):
@@ -57,7 +58,7 @@ def _choose(gpu: Gpu, dtype: str, depth: int, has_rope: bool, is_key_pass: bool)
     heights = (128, 64) if gpu.is_hopper or (depth == PANEL and dtype != "float32") else (64,)
     candidates = []
     if not has_rope and depth <= (128 if dtype == "float32" else 256):
-        keys = 128 if gpu.is_hopper and dtype != "float32" and depth <= 128 and not is_key_pass else 64
+        keys = 128 if gpu.is_hopper and dtype != "float32" and depth <= (PANEL if is_key_pass else 128) else 64
         shapes = product((2, 1), heights)
         candidates += [PassTiling(rows, keys, depth, min(depth, widest), False, 1, stages) for stages, rows in shapes]
     size = 128 if gpu.is_hopper and dtype != "float32" and depth > PANEL else PANEL

@@ -19,13 +19,13 @@ template <class Element, class Format, int kRows> struct RowGather {
 
   // Fills kColumns of a tile from (first_row, first_column) on. `found` starts at the first element to load from
   // this lane's row; without rows it gives zeros. The caller then calls `publish`.
-  template <int kColumns, class Tile> static INLINE void load(Tile tile, int first_row, int first_column, const Region<Element>& found) {
+  // Each of the kInFlight passes costs the loader registers.
+  template <int kColumns, int kInFlight = kPasses, class Tile> static INLINE void load(Tile tile, int first_row, int first_column, const Region<Element>& found) {
     const u64 start = found.rows > 0 ? u64(found.corner) : 0;
     const u32 target = tile.at(0, first_row + Walk::row(0), first_column + Walk::column(0));
     if constexpr (kIsNative<Element, Format>) {
       if (found.has_vectors) {
-        // Each pass in flight costs the loader registers.
-        UNROLL_BY(2) for (int pass = 0; pass < kPasses; ++pass) {
+        UNROLL_BY(kInFlight) for (int pass = 0; pass < kPasses; ++pass) {
           const Region<Element> piece = piece_of(found, start, pass, 0);
           UNROLL for (int panel = 0; panel < kColumns / kPanel; ++panel) {
             ptx::copy_async(target + Walk::pass_offset(pass) + panel * Tile::kPanelBytes, piece.corner + panel * kPanel,

@@ -119,3 +119,20 @@ INLINE void start_merged_product(Accumulator<kColumns>& sums, const A& a, B b, M
     }
   }
 }
+
+// Has warpgroups start their products in turn, so that one's other work falls beside the rest's products.
+// All must take equally many turns.
+template <int kWarpgroups> struct Turns {
+  int warpgroup;
+
+  INLINE void begin(int index) {
+    warpgroup = index;
+    if (warpgroup == kWarpgroups - 1) pass();
+  }
+  INLINE void take() const {
+    if constexpr (HOPPER && kWarpgroups > 1) ptx::sync_threads(1 + warpgroup, 2 * kWarpgroupThreads);
+  }
+  INLINE void pass() const {
+    if constexpr (HOPPER && kWarpgroups > 1) ptx::signal_threads(warpgroup + 1 == kWarpgroups ? 1 : 2 + warpgroup, 2 * kWarpgroupThreads);
+  }
+};

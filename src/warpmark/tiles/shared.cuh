@@ -32,6 +32,11 @@ struct SharedArena {
     small_used += (sizeof(T) + 15) / 16 * 16;
     return reinterpret_cast<T*>(shared_memory + kSmallBytes - small_used);
   }
+  template <class T> INLINE T* take_among_tiles() {
+    const u32 offset = tiles_used;
+    take_tiles((sizeof(T) + 1023) / 1024 * 1024);
+    return reinterpret_cast<T*>(shared_memory + offset);
+  }
   INLINE u32 take_tiles(u32 bytes) {
     tiles_used += bytes;
     return ptx::shared_address(shared_memory) + tiles_used - bytes;

@@ -68,7 +68,8 @@ template <class Config> struct Attend {
     scores.clear();
     output.clear();
     softmax.reset();
-    if (warpgroup == kWarpgroups - 1) pass_turn();
+    Turns<kWarpgroups> turns;
+    turns.begin(warpgroup);
     KEEP_ROLLED for (;; ++block_turn, key += kKeys) {
       Weights weights(scores);
       pin(weights);  // or they would be rounded during this warpgroup's turn
@@ -76,11 +77,11 @@ template <class Config> struct Attend {
       const bool opens = key >= key_end, is_live = !opens || open_item();
       if (opens && is_live) queries = take_queries(item_turn);
       if (is_live) feed.keys.wait_until_full(block_turn);
-      take_turn();
+      turns.take();
       start_product(scores, queries, rows_of(feed.keys[block_turn]));
       if (block_turn > 0) feed.values.wait_until_full(block_turn - 1);
       start_product(output, weights, columns_of(feed.values[block_turn - (block_turn > 0)]), true);
-      pass_turn();
+      turns.pass();
 
       finish_products<1>(scores);
       feed.keys.release(block_turn);
@@ -109,14 +110,6 @@ template <class Config> struct Attend {
     const Queries queries(rows_of(feed.queries[turn], first_row));
     if constexpr (Queries::kInRegisters) feed.queries.release(turn);
     return queries;
-  }
-
-  // Warpgroups start their products in turn, so that one's softmax falls beside the others' products.
-  INLINE void take_turn() const {
-    if constexpr (kWarpgroups > 1) ptx::sync_threads(1 + warpgroup, 2 * kWarpgroupThreads);
-  }
-  INLINE void pass_turn() const {
-    if constexpr (kWarpgroups > 1) ptx::signal_threads(warpgroup + 1 == kWarpgroups ? 1 : 2 + warpgroup, 2 * kWarpgroupThreads);
   }
 
   INLINE void run_in_order() {

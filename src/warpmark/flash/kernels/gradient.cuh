@@ -17,6 +17,8 @@ template <class Config> struct Gradient {
   using Format = typename Feed::Format;
   using Scores = Accumulator<kBlock>;
   static constexpr bool kSumsWeights = Feed::kNormalises && !Config::kKeyPass;
+  // Subtracting delta afterwards would hold a block's deltas in registers, but split products must start from zero.
+  static constexpr bool kStartsFromDelta = kFormsScoring && !kSliced && Format::kParts == 1;
 
   // A stage holds a side's two factors, one after the other.
   template <int kHeight> using Stage = SharedTile<Format, kHeight, 2 * kDepth>;
@@ -29,6 +31,7 @@ template <class Config> struct Gradient {
   const Ring<Stage<kRows>, Config::kTileStages> tiles;
   const Ring<Stage<kBlock>, Config::kStages> blocks;
   u32 tile_turn = 0, block_turn = 0;
+  Turns<kSliced ? 1 : kWarpgroups> turns;
   float weight_sums[2];
   Accumulator<kWidth> grad_scoring, grad_values;
 
@@ -53,6 +56,7 @@ template <class Config> struct Gradient {
 
   INLINE void compute(int warpgroup) {
     Visitor<Feed> visitor{feed, warpgroup * kTileRows};
+    turns.begin(warpgroup);
     clear_results();
     visitor.run([&](const Visit& visit, BlockPlace place) INLINE_LAMBDA { add_block(visitor, visit, place); },
                 [&](const Visit& visit) INLINE_LAMBDA { write_results(visitor, visit); });
@@ -67,7 +71,7 @@ template <class Config> struct Gradient {
   template <class Gather, class Tile> INLINE void gather(Tile stage, const TiledMatrix<Element>* side, Position at, bool exists, int slice) const {
     KEEP_ROLLED for (int factor = 0; factor < 2; ++factor) {
       const int part = factor ? kMixing : part_of(slice), column = factor ? slice * kDepth : column_of(slice, kDepth);
-      Gather::template load<kDepth>(stage, 0, factor * kDepth, only_if(exists, side[part].from(at.moved(0, column))));
+      Gather::template load<kDepth, 2>(stage, 0, factor * kDepth, only_if(exists, side[part].from(at.moved(0, column))));
     }
   }
 
@@ -109,9 +113,17 @@ template <class Config> struct Gradient {
     if constexpr (kSliced) {
       visitor.to_weights(weights, facts);
     } else {
+      if constexpr (kStartsFromDelta) {
+        UNROLL for (int i = 0; i < grad_scores.kCount; ++i) grad_scores[i] = -visitor.delta_of(i, facts);
+        pin(grad_scores);
+      }
       tiles.wait_until_full(tile_turn);
+      turns.take();
       start_product(weights, rows_of(scoring(tiles[tile_turn]), visitor.first_row), rows_of(scoring(block)));
-      if (kFormsScoring) start_product(grad_scores, rows_of(mixing(tiles[tile_turn]), visitor.first_row), rows_of(mixing(block)));
+      if (kFormsScoring) {
+        start_product(grad_scores, rows_of(mixing(tiles[tile_turn]), visitor.first_row), rows_of(mixing(block)), kStartsFromDelta);
+      }
+      turns.pass();
       finish_products<kFormsScoring>(weights);
       visitor.to_weights(weights, facts);
       // Each branch waits for itself, or ptxas would move the wait ahead of the exponentials.
@@ -124,7 +136,9 @@ template <class Config> struct Gradient {
       }
     }
     if constexpr (kFormsScoring) {
-      UNROLL for (int i = 0; i < weights.kCount; ++i) grad_scores[i] = weights[i] * (grad_scores[i] - visitor.delta_of(i, facts));
+      UNROLL for (int i = 0; i < weights.kCount; ++i) {
+        grad_scores[i] = weights[i] * (grad_scores[i] - (kStartsFromDelta ? 0.f : visitor.delta_of(i, facts)));
+      }
     }
     visitor.hide(visit, place, facts, weights, grad_scores);
     if constexpr (kSumsWeights) {

@@ -54,24 +54,27 @@ template <class Config> struct LatentGradient {
   }
 
  private:
-  template <int kColumns> static INLINE void load_into(const Vacancy& stage, const Region<Element>& row) {
+  template <int kColumns> static INLINE void load_into(const Vacancy& stage, Region<Element> row, int column) {
+    row.corner = row.at(0, column), row.columns -= column;
     stage.wait();
     Gather::template load<kColumns>(Tile<kColumns>{stage.tile}, 0, 0, row);
   }
 
   INLINE void load_block(const typename Feed::StreamedRow& streamed) {
-    const auto row_of = [&](int part, int column) INLINE_LAMBDA {
-      return only_if(streamed.row.exists, p.streamed[part].from(streamed.row.at.moved(0, column)));
-    };
-    KEEP_ROLLED for (int step = 0; step < (1 + kKeyPass) * kStrips; ++step) {
-      const bool is_mixing = kKeyPass && step % 2;
-      const int strip = kKeyPass ? step / 2 : step;
-      const Vacancy stage = is_mixing ? mixing.vacancy(strip_turn(strip)) : scoring.vacancy(strip_turn(strip));
-      load_into<kStripColumns>(stage, row_of(is_mixing ? kMixing : kScoring, strip * kStripColumns));
-      if (step == 0) feed.note(block_turn, streamed);
+    const auto row_of = [&](int part) INLINE_LAMBDA { return only_if(streamed.row.exists, p.streamed[part].from(streamed.row.at)); };
+    const Region<Element> rows[2] = {row_of(kScoring), row_of(kMixing)};
+    constexpr int kUnrolled = ALL_ALIGNED ? kStrips : 1;
+    UNROLL_BY(kUnrolled) for (int strip = 0; strip < kStrips; ++strip) {
+      const Vacancy stage = scoring.vacancy(strip_turn(strip));
+      load_into<kStripColumns>(stage, rows[0], strip * kStripColumns);
+      if (strip == 0) feed.note(block_turn, streamed);
       Gather::publish(stage);
+      if constexpr (kKeyPass) {
+        load_into<kStripColumns>(mixing.vacancy(strip_turn(strip)), rows[1], strip * kStripColumns);
+        Gather::publish(mixing.vacancy(strip_turn(strip)));
+      }
     }
-    load_into<kPanel>(ropes.vacancy(block_turn), row_of(kRope, 0));
+    load_into<kPanel>(ropes.vacancy(block_turn), row_of(kRope), 0);
     Gather::publish(ropes.vacancy(block_turn++));
   }
 
@@ -88,7 +91,7 @@ template <class Config> struct LatentGradient {
   INLINE u32 strip_turn(int strip) const { return block_turn * kStrips + strip; }
   template <int kColumns> INLINE Tile<kColumns> resident(int column) const { return {tiles[tile_turn].unswizzled(0, 0, column)}; }
 
-  // The first warpgroup's weights, or the second's gradient of them less delta.
+  // The first warpgroup's weights, or the second's gradient of them less delta, times the scale.
   INLINE Weights form_half(const Visitor<Feed>& visitor, const Visit& visit, BlockPlace place, int warpgroup) {
     const Ring<Strip, kStrips> strips = warpgroup == 0 ? scoring : mixing;
     Scores sums;
@@ -106,7 +109,7 @@ template <class Config> struct LatentGradient {
       finish_products(sums);
       visitor.to_weights(sums, facts);
     } else {
-      UNROLL for (int i = 0; i < sums.kCount; ++i) sums[i] -= visitor.delta_of(i, facts);
+      UNROLL for (int i = 0; i < sums.kCount; ++i) sums[i] = (sums[i] - visitor.delta_of(i, facts)) * p.scale;
     }
     if (place.ends_tile) tiles.release(tile_turn++);
     visitor.hide(visit, place, facts, sums);
@@ -118,10 +121,10 @@ template <class Config> struct LatentGradient {
     form_half(visitor, visit, place, warpgroup).store_warp_rows(traded, warp_in_group() * 16, warpgroup * kPanel);
     ptx::sync_threads(1, 2 * kWarpgroupThreads);
     const Weights weights(rows_of(Tile<kPanel>{traded.base}));
-    Scores products = read_tile(rows_of(Tile<kPanel>{traded.base + traded.kPanelBytes}));
-    const Scores widened = weights.widened();
-    UNROLL for (int i = 0; i < products.kCount; ++i) products[i] *= widened[i] * p.scale;
-    const Weights grad_scores(products);
+    Weights grad_scores(rows_of(Tile<kPanel>{traded.base + traded.kPanelBytes}));
+    UNROLL for (int i = 0; i < Weights::kWords; ++i) {
+      grad_scores.words[0][i] = ptx::multiply_pairs<Element>(grad_scores.words[0][i], weights.words[0][i]);
+    }
 
     UNROLL for (int index = 0; index < 2; ++index) {
       release(strip_turn(2 * index + 1 - warpgroup));

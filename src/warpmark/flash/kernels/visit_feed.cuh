@@ -39,7 +39,8 @@ template <class Config, int kWarpgroups, int kFactStages> struct VisitFeed {
   // weights add up to, and both passes divide by that.
   static constexpr bool kNormalises = Format::kParts > 1;
   using Facts = RowFacts<kKeyPass ? kBlock : 4, kNormalises>;
-  static_assert(kFactStages * sizeof(Facts) + kVisitStages * sizeof(Visit) + 256 <= SharedArena::kSmallBytes);
+  static constexpr bool kFactsAreSmall = !kKeyPass || kBlock == 64;
+  static_assert(kFactsAreSmall * kFactStages * sizeof(Facts) + kVisitStages * sizeof(Visit) + 256 <= SharedArena::kSmallBytes);
 
   // This lane's row of a block.
   struct StreamedRow {
@@ -53,7 +54,8 @@ template <class Config, int kWarpgroups, int kFactStages> struct VisitFeed {
   const Ring<NoTile, kVisitStages> visits;
 
   INLINE VisitFeed(const GradientParams<Config>& p, SharedArena& arena)
-      : p(p), listed(*arena.take_small<Visit[kVisitStages]>()), noted(*arena.take_small<Facts[kFactStages]>()),
+      : p(p), listed(*arena.take_small<Visit[kVisitStages]>()), 
+        noted(kFactsAreSmall ? *arena.take_small<Facts[kFactStages]>() : *arena.take_among_tiles<Facts[kFactStages]>()),
         visits(arena, 1, 1 + kWarpgroups) {}
 
   INLINE const Visit& visit(u32 turn) const { return listed[turn % kVisitStages]; }

@@ -49,8 +49,15 @@ template <class Feed> struct Visitor {
   INLINE void to_weights(Scores& scores, const Facts& facts) const {
     constexpr float kLog2E = 1.4426950408889634f;
     UNROLL for (int i = 0; i < scores.kCount; ++i) {
-      scores[i] = ptx::exp2(fmaf(scores[i], feed.p.scale, -(kKeyPass ? facts.lse[column(i)] : lse[row_half(i)])) * kLog2E);
-      if constexpr (kKeyPass && Feed::kNormalises) scores[i] *= facts.normaliser[column(i)];
+      const float row_lse = kKeyPass ? facts.lse[column(i)] : lse[row_half(i)];
+      if constexpr (Feed::kNormalises) {
+        // Each rounding at the size of the whole exponent costs 1e-7. A small lse comes off last, so there is one.
+        const bool is_small = fabsf(row_lse) < 32.f;
+        scores[i] = ptx::exp2(fmaf(fmaf(scores[i], feed.p.scale, is_small ? 0.f : -row_lse), kLog2E, is_small ? -row_lse * kLog2E : 0.f));
+        if constexpr (kKeyPass) scores[i] *= facts.normaliser[column(i)];
+      } else {
+        scores[i] = ptx::exp2(fmaf(scores[i], feed.p.scale, -row_lse) * kLog2E);
+      }
     }
   }
 

@@ -25,6 +25,13 @@ INLINE void store_matrices(u32 address, const u32* words) {
                "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory");
 }
 
+template <class Number> INLINE u32 multiply_pairs(u32 a, u32 b) {
+  u32 product;
+  if constexpr (kSame<Number, float16>) asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
+  else asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
+  return product;
+}
+
 INLINE void expect_bytes(u32 barrier, u32 bytes) {
   asm volatile("mbarrier.expect_tx.shared.b64 [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }

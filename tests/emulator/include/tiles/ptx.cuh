@@ -139,6 +139,10 @@ using namespace emulator;
 inline u32 shared_address(const void* pointer) { return static_cast<const unsigned char*>(pointer) - shared_memory; }
 template <class Number> u32 pack(float low, float high) { return narrow<Number>(low) | u32(narrow<Number>(high)) << 16; }
 inline float widen_float16(u16 bits) { return emulator::widen<float16>(bits); }
+template <class Number> u32 multiply_pairs(u32 a, u32 b) {
+  using emulator::widen;
+  return pack<Number>(widen<Number>(a) * widen<Number>(b), widen<Number>(a >> 16) * widen<Number>(b >> 16));
+}
 inline void prefetch_to_l2(const void*) {}
 inline void follow_previous_kernel() {}
 template <int, int = 0> void set_register_count() {}
