@@ -69,6 +69,11 @@ def test_more_than_65535_batches_or_heads(problem: Problem, dimension: str) -> N
     check_far_end(small, **{dimension: 66000})
 
 
+@pytest.mark.usefixtures("large_gpu")
+def test_short_heads_whose_scratch_takes_several_groups() -> None:
+    check_far_end(Problem(1, 16, 1, 4, 8, 136, **STATELESS), batch=100_000)
+
+
 def scratch_and_limit(meter: MemoryMeter, problem: Problem) -> dict[str, tuple[int, int]]:
     arrays, saved = device_zeros(problem), wm.Saved()
     forward_inputs = arrays | {"grad_context": None, "grad_state": None}

@@ -103,3 +103,9 @@ def test_host_tensor_is_refused(torch: ModuleType) -> None:
     tensors = as_tensors(torch, upload(make_inputs(SLICED)))
     with pytest.raises((TypeError, ValueError), match="value"):
         forward(tensors | {"value": tensors["value"].cpu()})
+
+
+def test_lazily_negated_tensor_is_refused(torch: ModuleType) -> None:
+    query = torch.ones(1, 1, 4, 8, dtype=torch.complex64, device="cuda").conj().imag
+    with pytest.raises(ValueError, match="query is lazily negated"):
+        wm.recurrent_attention(query, query.resolve_neg())

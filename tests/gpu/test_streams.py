@@ -72,6 +72,18 @@ def test_replay_spares_arrays_allocated_after_capture(problem: Problem, layout: 
     assert_same_bits(download(results), run(inputs))
 
 
+def test_graph_memory_owns_the_scratch_of_a_capture(stream: cp.cuda.Stream) -> None:
+    inputs = make_inputs(WHOLE_HEADS)
+    arrays, meter = upload(inputs), MemoryMeter()
+    with cp.cuda.using_allocator(meter.allocate), wm.GraphMemory() as memory:
+        graph, results = captured(stream, lambda: both_passes(arrays))
+    graph.launch()
+    assert_same_bits(download(results), run(inputs))
+    held_bytes = meter.pool.used_bytes()
+    del memory
+    assert meter.pool.used_bytes() < held_bytes
+
+
 @each("problem", STEP_SCHEDULES)
 def test_captured_decode_step_advances_the_state(problem: Problem, stream: cp.cuda.Stream) -> None:
     inputs = make_inputs(problem)

@@ -7,14 +7,14 @@ from warpmark.recurrent.finish import ArraySum, finish
 from warpmark.recurrent.pieces import Cut, groups, plan_within
 from warpmark.recurrent.problem import Gradients, Problem, window
 from warpmark.recurrent.scan import scan
-from warpmark.runtime.checks import require, required, result
+from warpmark.runtime.checks import gradient_outputs, gradient_results, require, required, result
 from warpmark.runtime.device import Gpu
 from warpmark.runtime.plan import SCRATCH_ALLOWANCE_BYTES, Plan
 from warpmark.runtime.views import View, divide_up
 
 FORWARD_OUTPUTS = "out[0] (context)", "out[1] (state)"
 _GRADIENT_AXES = {"query": "B,H,T,L", "value": "B,1 or H,T,E", "state": "B,H,L,E", "decay": "H", "key": "B,H,T,L"}
-BACKWARD_OUTPUTS = tuple(f"out[{index}] (gradient of {name})" for index, name in enumerate(_GRADIENT_AXES))
+BACKWARD_OUTPUTS = gradient_outputs(_GRADIENT_AXES)
 
 
 def plan_forward(gpu: Gpu, views: Mapping[str, View], saves: bool, include_current: bool, return_state: bool) -> Plan:
@@ -43,15 +43,7 @@ def plan_backward(
     grad_context, grad_final = required(views, "grad_context"), views.get("grad_state")
     require(grad_context, problem.dtype, "B,H,T,E", problem.context_shape)
     require(grad_final, "float32", "B,H,L,E", problem.state_shape)
-    results: list[View | None] = []
-    for output, (name, axes) in zip(BACKWARD_OUTPUTS, _GRADIENT_AXES.items(), strict=True):
-        if name in views and name in need:
-            results.append(result(views.get(output), output, views[name].dtype, axes, views[name].shape))
-        elif output in views:
-            reason = "need does not name it" if name in views else f"{name} was left out"
-            raise ValueError(f"{output} was given, but {reason}; expected None")
-        else:
-            results.append(None)
+    results = gradient_results(views, _GRADIENT_AXES, need)
     grads = Gradients(grad_context, grad_final, *results)
     if grads.decay:
         problem, grads = problem.for_decay_gradient(), grads._replace(decay=grads.decay.along_heads())

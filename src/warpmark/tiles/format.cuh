@@ -39,7 +39,10 @@ template <class Number_, int kParts_ = 1> struct Format {
 };
 
 // An element type's precision with float32's range, for products whose intermediates may outgrow float16.
-template <class Element> using FullRange = Format<bfloat16, kSame<Element, float> ? 3 : kSame<Element, float16> ? 2 : 1>;
+template <class Element>
+using FullRange = Format<bfloat16, kSame<Element, float>     ? 3
+                                   : kSame<Element, float16> ? 2
+                                                             : 1>;
 
 // Whether elements can be copied into operands of this format as they are.
 template <class Element, class Format>

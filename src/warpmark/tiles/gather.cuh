@@ -20,7 +20,8 @@ template <class Element, class Format, int kRows> struct RowGather {
   // Fills kColumns of a tile from (first_row, first_column) on. `found` starts at the first element to load from
   // this lane's row; without rows it gives zeros. The caller then calls `publish`.
   // Each of the kInFlight passes costs the loader registers.
-  template <int kColumns, int kInFlight = kPasses, class Tile> static INLINE void load(Tile tile, int first_row, int first_column, const Region<Element>& found) {
+  template <int kColumns, int kInFlight = kPasses, class Tile>
+  static INLINE void load(Tile tile, int first_row, int first_column, const Region<Element>& found) {
     const u64 start = found.rows > 0 ? u64(found.corner) : 0;
     const u32 target = tile.at(0, first_row + Walk::row(0), first_column + Walk::column(0));
     if constexpr (kIsNative<Element, Format>) {
@@ -75,7 +76,8 @@ template <class Element, class Format, int kRows> struct RowGather {
 
 // Writes the upper or the lower of this thread's two rows. The four lanes of a row trade values until each has
 // whole vectors, so the whole warp must call this.
-template <class Element, int kColumns> INLINE void scatter_row(Region<Element> row, const Accumulator<kColumns>& source, int half) {
+template <class Element, int kColumns>
+INLINE void scatter_row(Region<Element> row, const Accumulator<kColumns>& source, int half) {
   constexpr int kWidth = Vector<Element>::kWidth, kPairs = kWidth / 2, kPairWords = 4 / kPairs;
   const int lane = lane_index() % 4, column = lane % kPairs * 8 + lane / kPairs * kWidth;
   row.corner = row.at(0, column);

@@ -1,5 +1,5 @@
-// Brings tiles from global to shared memory. The block's first kLoaderWarps warps call each function. What lies outside the
-// matrix arrives as zeros.
+// Brings tiles from global to shared memory. The block's first kLoaderWarps warps call each function. What lies outside
+// the matrix arrives as zeros.
 #pragma once
 
 #include "tiles/matrix.cuh"
@@ -31,7 +31,8 @@ template <class Element, class Tile> struct SquareWalk {
         ptx::store_shared<4>(first + pass_offset(pass), vectors[pass].words);
       } else {
         u32 words[Format::kParts][kWidth / 2];
-        UNROLL for (int i = 0; i < kWidth / 2; ++i) Format::split(words, i, vectors[pass].pair(i).x, vectors[pass].pair(i).y);
+        UNROLL for (int i = 0; i < kWidth / 2; ++i)
+          Format::split(words, i, vectors[pass].pair(i).x, vectors[pass].pair(i).y);
         UNROLL for (int part = 0; part < Format::kParts; ++part) {
           ptx::store_shared<kWidth / 2>(first + pass_offset(pass) + part * Tile::kPartBytes, words[part]);
         }

@@ -111,7 +111,8 @@ template <class Element> struct Matrix {
   INLINE bool exists() const { return rows > 0; }
 
   INLINE Region<Element> from(Position at) const {
-    const i64 offset = at.batch * batch_stride + at.head * head_stride + at.row * row_stride + at.column * column_stride;
+    const i64 offset =
+        at.batch * batch_stride + at.head * head_stride + at.row * row_stride + at.column * column_stride;
     return {data + offset, row_stride, column_stride, rows - at.row, columns - at.column, access != Access::kElements};
   }
 };

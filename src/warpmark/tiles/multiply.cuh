@@ -15,7 +15,8 @@ template <class Tile, bool kTransposed> INLINE u64 describe(Operand<Tile, kTrans
   return u64(kSwizzle128 | kEightRowStride) << 32 | low;
 }
 
-template <class Format, int kDepth> INLINE const u32* describe(const Fragments<Format, kDepth>& a, int part, int depth) {
+template <class Format, int kDepth>
+INLINE const u32* describe(const Fragments<Format, kDepth>& a, int part, int depth) {
   return &a.words[part][depth / 4];
 }
 
@@ -38,7 +39,8 @@ template <int kColumns, class A> INLINE void begin_product(Accumulator<kColumns>
 }
 
 template <int kColumns, class A, class B>
-INLINE void multiply_slice(Accumulator<kColumns>& sums, const A& a, int a_part, B b, int b_part, int depth, bool accumulates) {
+INLINE void multiply_slice(Accumulator<kColumns>& sums, const A& a, int a_part, B b, int b_part, int depth,
+                           bool accumulates) {
   ptx::wgmma<A::kTransposed, B::kTransposed>(typename B::Format::Number(), sums.values, describe(a, a_part, depth),
                                              describe(b, b_part, depth), accumulates);
 }
@@ -120,6 +122,11 @@ INLINE void start_merged_product(Accumulator<kColumns>& sums, const A& a, B b, M
   }
 }
 
+template <int kWidth = kPanel, int kColumns, class A, class B>
+INLINE void start_sum(Accumulator<kColumns>& sums, const A& a, B b) {
+  start_merged_product<kWidth>(sums, a, b, [](int, float sum, float product) INLINE_LAMBDA { return sum + product; });
+}
+
 // Has warpgroups start their products in turn, so that one's other work falls beside the rest's products.
 // All must take equally many turns.
 template <int kWarpgroups> struct Turns {
@@ -133,6 +140,7 @@ template <int kWarpgroups> struct Turns {
     if constexpr (HOPPER && kWarpgroups > 1) ptx::sync_threads(1 + warpgroup, 2 * kWarpgroupThreads);
   }
   INLINE void pass() const {
-    if constexpr (HOPPER && kWarpgroups > 1) ptx::signal_threads(warpgroup + 1 == kWarpgroups ? 1 : 2 + warpgroup, 2 * kWarpgroupThreads);
+    if constexpr (HOPPER && kWarpgroups > 1)
+      ptx::signal_threads(warpgroup + 1 == kWarpgroups ? 1 : 2 + warpgroup, 2 * kWarpgroupThreads);
   }
 };

@@ -16,7 +16,9 @@ template <class Element, bool kTransposed> struct Factor {
   template <class Format, int kVectors>
   using Slab = SharedTile<Format, kTransposed ? kPanel : kVectors, kTransposed ? kVectors : kPanel>;
 
-  INLINE Position slab(int index) const { return kTransposed ? at.moved(index * kPanel, 0) : at.moved(0, index * kPanel); }
+  INLINE Position slab(int index) const {
+    return kTransposed ? at.moved(index * kPanel, 0) : at.moved(0, index * kPanel);
+  }
 };
 
 template <class Format_, int kColumns, int kBytesAvailable> struct ProductStream {
@@ -49,21 +51,22 @@ template <class Format_, int kColumns, int kBytesAvailable> struct ProductStream
   // Forms this warpgroup's rows, from `first_row` on, of the product that `load` brings in.
   template <bool kLeftTransposed, bool kRightTransposed, class LeftElement, class RightElement>
   INLINE void multiply(Accumulator<kColumns>& sums, int first_row, Factor<LeftElement, kLeftTransposed> left,
-                       Factor<RightElement, kRightTransposed> right, int slabs, bool accumulates, bool is_square = false) {
+                       Factor<RightElement, kRightTransposed> right, int slabs, bool accumulates,
+                       bool is_square = false) {
     // A slab is released one turn late, so that the tensor cores always have the next one queued.
     constexpr bool kOverlaps = HOPPER && Format::kParts == 1;
     if (!kOverlaps && !accumulates) sums.clear();
     KEEP_ROLLED for (int slab = 0; slab < slabs; ++slab, ++turn) {
       const Operand<decltype(left_tile<decltype(left)>()), kLeftTransposed> a{left_tile<decltype(left)>(), first_row};
-      const Operand<decltype(right_tile<decltype(right)>()), kRightTransposed> b{{is_square ? a.tile.base : right_tile<decltype(right)>().base}, 0};
+      const Operand<decltype(right_tile<decltype(right)>()), kRightTransposed> b{
+          {is_square ? a.tile.base : right_tile<decltype(right)>().base}, 0};
       ring.wait_until_full(turn);
       if constexpr (kOverlaps) {
         start_product(sums, a, b, accumulates || slab > 0);
         finish_products<1>();
         if (slab > 0) ring.release(turn - 1);
       } else {
-        start_merged_product<lesser(kColumns, HOPPER ? 128 : kPanel)>(
-            sums, a, b, [](int, float sum, float product) INLINE_LAMBDA { return sum + product; });
+        start_sum<lesser(kColumns, HOPPER ? 128 : kPanel)>(sums, a, b);
         ring.release(turn);
       }
     }

@@ -76,7 +76,8 @@ template <class Format_, int kDepth_> struct Fragments {
   template <class Tile, bool kByColumns> INLINE explicit Fragments(Operand<Tile, kByColumns> source) {
     UNROLL for (int part = 0; part < Format::kParts; ++part) {
       UNROLL for (int depth = 0; depth < kDepth; depth += 16) {
-        ptx::load_matrices<kByColumns>(&words[part][depth / 4], source.matrix_address(part, warp_in_group() * 16, depth));
+        ptx::load_matrices<kByColumns>(&words[part][depth / 4],
+                                       source.matrix_address(part, warp_in_group() * 16, depth));
       }
     }
   }

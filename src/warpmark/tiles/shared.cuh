@@ -62,14 +62,18 @@ template <class Tile, int kStages> struct Ring {
 
   // The block must synchronise before the first turn.
   INLINE Ring(SharedArena& arena, int filling_warps, int reading_warpgroups)
-      : barriers(ptx::shared_address(arena.take_small<u64[2 * kStages]>())), tiles(arena.take_tiles(kStages * Tile::kBytes)) {
+      : barriers(ptx::shared_address(arena.take_small<u64[2 * kStages]>())),
+        tiles(arena.take_tiles(kStages * Tile::kBytes)) {
     if (threadIdx.x < 2 * kStages) {
-      ptx::init_barrier(barriers + threadIdx.x * 8, threadIdx.x % 2 ? kWarpgroupWarps * reading_warpgroups : filling_warps);
+      ptx::init_barrier(barriers + threadIdx.x * 8,
+                        threadIdx.x % 2 ? kWarpgroupWarps * reading_warpgroups : filling_warps);
     }
   }
 
   INLINE Tile operator[](u32 turn) const { return {tiles + turn % kStages * Tile::kBytes}; }
-  INLINE Vacancy vacancy(u32 turn) const { return {(*this)[turn].base, filled(turn), filled(turn) + 8, turn / kStages % 2 ^ 1}; }
+  INLINE Vacancy vacancy(u32 turn) const {
+    return {(*this)[turn].base, filled(turn), filled(turn) + 8, turn / kStages % 2 ^ 1};
+  }
   INLINE void wait_until_full(u32 turn) const { ptx::wait_barrier(filled(turn), turn / kStages % 2); }
   INLINE void release(u32 turn) const { arrive_as_warp(filled(turn) + 8); }
 

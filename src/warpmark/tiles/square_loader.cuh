@@ -10,7 +10,8 @@ struct SquareOrder {
 };
 
 // A last order that does not exist ends the stream.
-template <class Element, class Format, bool kLands = HOPPER && ALL_ALIGNED && !kIsNative<Element, Format>> struct SquareLoader {
+template <class Element, class Format, bool kLands = HOPPER && ALL_ALIGNED && !kIsNative<Element, Format>>
+struct SquareLoader {
   using Square = SharedTile<Format, kBoxRows, kPanel>;
   static constexpr int kBytes = 0;
 
@@ -49,7 +50,8 @@ template <class Element, class Format> struct SquareLoader<Element, Format, true
       parity ^= 1;
     }
     const u32 first = landing.at(0, Walk::row(0), Walk::column(0) * sizeof(Element) / 2);
-    UNROLL for (int pass = 0; pass < Walk::kPasses; ++pass) ptx::load_shared(vectors[pass].words, first + Walk::pass_offset(pass));
+    UNROLL for (int pass = 0; pass < Walk::kPasses; ++pass)
+      ptx::load_shared(vectors[pass].words, first + Walk::pass_offset(pass));
     ptx::sync_threads(kThreadBarrier, kWarpgroupThreads);
     if (order.exists && uniform_warp_index() == 0 && ptx::is_elected()) {
       load_boxes<kBoxRows, kPanel>(landing.base, source, at, landed);

@@ -14,15 +14,18 @@ template <class Element, int kWarpgroups> struct TileWriter {
   u32 warp, slots;
 
   INLINE explicit TileWriter(SharedArena& arena)
-      : warp(uniform_warp_index() % (kWarpgroups * kWarpgroupWarps)), slots(arena.take_tiles(kBytes) + warp * kSlots * Slot::kBytes) {}
+      : warp(uniform_warp_index() % (kWarpgroups * kWarpgroupWarps)),
+        slots(arena.take_tiles(kBytes) + warp * kSlots * Slot::kBytes) {}
 
   // With `adds`, no other thread of the launch may write the same elements, so the sum has one order.
   template <int kColumns>
-  INLINE void write(const TiledMatrix<Element>& target, Position at, const Accumulator<kColumns>& source, bool adds = false) {
+  INLINE void write(const TiledMatrix<Element>& target, Position at, const Accumulator<kColumns>& source,
+                    bool adds = false) {
     constexpr int kRoundColumns = lesser(kColumns, kSlots * kSlotColumns);
     UNROLL for (int first = 0; first < kColumns; first += kRoundColumns) {
       finish();
-      UNROLL for (int column = 0; column < kRoundColumns; column += kSlotColumns) stage(slot(column), source, first + column);
+      UNROLL for (int column = 0; column < kRoundColumns; column += kSlotColumns)
+        stage(slot(column), source, first + column);
       ptx::fence_shared_stores();
       __syncwarp();
       drain<kRoundColumns>(target, at.moved(warp % kWarpgroupWarps * 16, first), adds);
@@ -43,8 +46,10 @@ template <class Element, int kWarpgroups> struct TileWriter {
   template <int kColumns> static INLINE void stage(Slot slot, const Accumulator<kColumns>& source, int first_column) {
     if constexpr (kSame<Element, float>) {
       UNROLL for (int i = 0; i < kSlotColumns / 2; i += 2) {
-        const u32 pair[] = {__float_as_uint(source[first_column / 2 + i]), __float_as_uint(source[first_column / 2 + i + 1])};
-        ptx::store_shared<2>(slot.at(0, lane_index() / 4 + row_offset(i), 2 * (thread_column() + column_offset(i))), pair);
+        const u32 pair[] = {__float_as_uint(source[first_column / 2 + i]),
+                            __float_as_uint(source[first_column / 2 + i + 1])};
+        ptx::store_shared<2>(slot.at(0, lane_index() / 4 + row_offset(i), 2 * (thread_column() + column_offset(i))),
+                             pair);
       }
     } else {
       Fragments<Format<Element>, kPanel>(source.columns(first_column)).store_warp_rows(slot, 0, 0);
@@ -86,8 +91,10 @@ template <int kWarpgroups> struct TileWriter<float, kWarpgroups> {
   INLINE explicit TileWriter(SharedArena&) {}
 
   template <int kColumns>
-  INLINE void write(const TiledMatrix<float>& target, Position at, const Accumulator<kColumns>& source, bool adds = false) {
-    source.visit(target.matrix, at, [&](int i, float* element) INLINE_LAMBDA { *element = adds ? *element + source[i] : source[i]; });
+  INLINE void write(const TiledMatrix<float>& target, Position at, const Accumulator<kColumns>& source,
+                    bool adds = false) {
+    source.visit(target.matrix, at,
+                 [&](int i, float* element) INLINE_LAMBDA { *element = adds ? *element + source[i] : source[i]; });
   }
   INLINE void finish() const {}
 };

@@ -157,7 +157,9 @@ template <class T> T __shfl_sync(unsigned, T value, int lane) {
   memcpy(&value, emulator::exchange(words, 2)[lane], sizeof value);
   return value;
 }
-template <class T> T __shfl_xor_sync(unsigned, T value, int mask) { return __shfl_sync(0, value, threadIdx.x % 32 ^ mask); }
+template <class T> T __shfl_xor_sync(unsigned, T value, int mask) {
+  return __shfl_sync(0, value, threadIdx.x % 32 ^ mask);
+}
 inline bool __any_sync(unsigned, unsigned vote) {
   for (const auto& offer : emulator::exchange(&vote, 1)) vote |= offer[0];
   return vote;

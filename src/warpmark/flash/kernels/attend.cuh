@@ -20,7 +20,8 @@ template <class Config> struct Attend {
   static constexpr int kRegisters = ((kWarpgroups > 2 ? 512 : 504) - kLoaderRegisters) / kWarpgroups / 8 * 8;
   using Scores = Accumulator<kKeys>;
   using Weights = Fragments<Format, kKeys>;
-  using Queries = typename Choose<Config::kHoldsQueries, Fragments<Format, Config::kDepth>, Operand<typename Inputs::QueryTile, false>>::Type;
+  using Queries = typename Choose<Config::kHoldsQueries, Fragments<Format, Config::kDepth>,
+                                  Operand<typename Inputs::QueryTile, false>>::Type;
 
   struct SharedRow {
     RowTotals totals;
@@ -40,7 +41,10 @@ template <class Config> struct Attend {
   Accumulator<kWidth> output;
 
   INLINE explicit Attend(const Params& p)
-      : p(p), feed(p, arena), shared_weights(arena, kWarpgroupWarps, 1), shared_rows(*arena.take_small<SharedRow[kTileRows]>()) {}
+      : p(p),
+        feed(p, arena),
+        shared_weights(arena, kWarpgroupWarps, 1),
+        shared_rows(*arena.take_small<SharedRow[kTileRows]>()) {}
 
   static INLINE void run(const Params& p) {
     Attend block(p);
@@ -115,7 +119,8 @@ template <class Config> struct Attend {
   INLINE void run_in_order() {
     while (open_item()) {
       RowTotals totals[2] = {};
-      const Queries queries = first_column == 0 && !Config::kSliced ? take_queries(item_turn) : Queries(rows_of(feed.queries[0]));
+      const Queries queries =
+          first_column == 0 && !Config::kSliced ? take_queries(item_turn) : Queries(rows_of(feed.queries[0]));
       output.clear();
       KEEP_ROLLED do {
         const Weights weights = first_column == 0 ? form_weights(queries, totals) : receive_weights(totals);
@@ -127,7 +132,8 @@ template <class Config> struct Attend {
     }
   }
 
-  template <class ValueRing> INLINE void add_values(const Weights& weights, const ValueRing& values, const RowTotals (&totals)[2]) {
+  template <class ValueRing>
+  INLINE void add_values(const Weights& weights, const ValueRing& values, const RowTotals (&totals)[2]) {
     if (!Config::kValueIsKey) values.wait_until_full(block_turn);
     const auto columns = columns_of(values[block_turn], first_column);
     if constexpr (Format::kParts == 1) {
@@ -149,8 +155,7 @@ template <class Config> struct Attend {
       scores.clear();
       KEEP_ROLLED for (u32 turn = block_turn * feed.slices(); turn < (block_turn + 1) * feed.slices(); ++turn) {
         feed.keys.wait_until_full(turn);
-        start_merged_product(scores, take_queries(turn), rows_of(feed.keys[turn]),
-                             [](int, float sum, float product) INLINE_LAMBDA { return sum + product; });
+        start_sum(scores, take_queries(turn), rows_of(feed.keys[turn]));
         finish_products(scores);
         feed.keys.release(turn);
         feed.queries.release(turn);
@@ -201,7 +206,8 @@ template <class Config> struct Attend {
     const Item& item = feed.item(item_turn);
     key = uniform(item.key_begin), key_end = uniform(item.key_end);
     shared_end = p.scale.sign > 0.f ? uniform(item.shared_end) : 0;
-    UNROLL for (int half = 0; half < 2; ++half) visible_end[half] = p.work.row(item, first_row + thread_row() + 8 * half).visible_end;
+    UNROLL for (int half = 0; half < 2; ++half)
+      visible_end[half] = p.work.row(item, first_row + thread_row() + 8 * half).visible_end;
     softmax.reset();
     return uniform(item.packed_count) > 0;
   }
@@ -210,7 +216,9 @@ template <class Config> struct Attend {
 
   INLINE void weigh(Scores& scores) {
     if (key + kKeys > shared_end) {
-      const auto visible = [&](int half) INLINE_LAMBDA { return greater(lesser(visible_end[half], key_end), key) - key; };
+      const auto visible = [&](int half) INLINE_LAMBDA {
+        return greater(lesser(visible_end[half], key_end), key) - key;
+      };
       Softmax::mask(scores, {visible(0), visible(1)}, p.scale);
     }
     softmax.absorb<(Format::kParts > 1)>(scores, p.scale);
@@ -230,17 +238,21 @@ template <class Config> struct Attend {
         row.rows = index + 8 * half < item.packed_count;
         scatter_row(row, output, half);
       }
-      if (writes_totals) *reinterpret_cast<RowTotals*>(results.partial_totals.from({item.slot, 0, index + 8 * is_lower, 0}).corner) = own;
+      if (writes_totals)
+        *reinterpret_cast<RowTotals*>(results.partial_totals.from({item.slot, 0, index + 8 * is_lower, 0}).corner) =
+            own;
       return;
     }
     const QueryRow rows[2] = {p.work.row(item, index), p.work.row(item, index + 8)};
     output.scale_rows({totals[0].normaliser(), totals[1].normaliser()});
     UNROLL for (int half = 0; half < 2; ++half) {
-      Region<Element> row = results.output.from(rows[half].at.moved(0, item.value_slice * Inputs::kValueColumns + first_column));
+      Region<Element> row =
+          results.output.from(rows[half].at.moved(0, item.value_slice * Inputs::kValueColumns + first_column));
       row.rows = rows[half].exists;
       scatter_row(row, output, half);
     }
     const QueryRow row = is_lower ? rows[1] : rows[0];
-    if (writes_totals && row.exists && item.value_slice == 0) *results.lse.from(row.at).corner = own.lse<Element>(p.scale);
+    if (writes_totals && row.exists && item.value_slice == 0)
+      *results.lse.from(row.at).corner = own.lse<Element>(p.scale);
   }
 };

@@ -20,7 +20,8 @@ template <class Config> struct AttendParams {
 template <class Config> struct Feed {
   using Element = typename Config::Element;
   using Format = AttentionFormat<Element>;
-  static constexpr int kRows = Config::kRows, kKeys = Config::kKeys, kDepth = Config::kDepth, kRopeDepth = Config::kRopeDepth;
+  static constexpr int kRows = Config::kRows, kKeys = Config::kKeys, kDepth = Config::kDepth,
+                       kRopeDepth = Config::kRopeDepth;
   static constexpr int kRowGroups = kRows / kTileRows, kWarpgroups = kRowGroups * Config::kColumnGroups;
   static constexpr int kValueColumns = Config::kWidth * Config::kColumnGroups, kItemStages = 4;
   static constexpr bool kSliced = Config::kSliced, kValueIsKey = Config::kValueIsKey;
@@ -34,11 +35,15 @@ template <class Config> struct Feed {
   const Ring<NoTile, kItemStages> items;
   const Ring<QueryTile, Config::kQueryStages> queries;
   const Ring<SharedTile<Format, kKeys, kDepth + kRopeDepth>, Config::kKeyStages> keys;
-  const Ring<typename Choose<kValueIsKey, NoTile, SharedTile<Format, kKeys, kValueColumns>>::Type, Config::kValueStages> values;
+  const Ring<typename Choose<kValueIsKey, NoTile, SharedTile<Format, kKeys, kValueColumns>>::Type, Config::kValueStages>
+      values;
 
   INLINE Feed(const AttendParams<Config>& p, SharedArena& arena)
-      : p(p), listed(*arena.take_small<Item[kItemStages]>()), items(arena, 1, 1 + kWarpgroups),
-        queries(arena, kWarpgroupWarps, kRowGroups), keys(arena, kWarpgroupWarps, kValueIsKey ? kWarpgroups : kRowGroups),
+      : p(p),
+        listed(*arena.take_small<Item[kItemStages]>()),
+        items(arena, 1, 1 + kWarpgroups),
+        queries(arena, kWarpgroupWarps, kRowGroups),
+        keys(arena, kWarpgroupWarps, kValueIsKey ? kWarpgroups : kRowGroups),
         values(arena, kWarpgroupWarps, kWarpgroups) {}
 
   INLINE const Item& item(u32 turn) const { return listed[turn % kItemStages]; }
@@ -55,7 +60,8 @@ template <class Config> struct Feed {
       if (current.packed_count == 0) return;
       Position row = p.work.key(current, current.key_begin + KeyGather::row());
       if constexpr (!kSliced) load_queries(current, item_turn, 0);
-      KEEP_ROLLED for (int first = current.key_begin; first == current.key_begin || first < current.key_end; first += kKeys, ++block_turn) {
+      KEEP_ROLLED for (int first = current.key_begin; first == current.key_begin || first < current.key_end;
+                       first += kKeys, ++block_turn) {
         const Position next_row = p.work.key(current, first + kKeys + KeyGather::row());
         KEEP_ROLLED for (int slice = 0; slice < slices(); ++slice) {
           if constexpr (kSliced) load_queries(current, block_turn * slices() + slice, slice);
@@ -67,7 +73,9 @@ template <class Config> struct Feed {
         row = next_row;
         if (first + kKeys + KeyGather::row() < current.key_end) {
           KeyGather::template prefetch<kDepth>(p.key[0].from(row));
-          if constexpr (!kValueIsKey) KeyGather::template prefetch<kValueColumns>(p.value.from(row.moved(0, current.value_slice * kValueColumns)));
+          if constexpr (!kValueIsKey)
+            KeyGather::template prefetch<kValueColumns>(
+                p.value.from(row.moved(0, current.value_slice * kValueColumns)));
         }
       }
     }
@@ -82,11 +90,13 @@ template <class Config> struct Feed {
 
   // Fills a tile's depth with a slice of the row at `at`, or with all of it and its rope part.
   template <class Gather, class Tile>
-  INLINE void gather_depth(Tile tile, int first_row, const TiledMatrix<Element> (&parts)[2], Position at, bool exists, int slice) const {
+  INLINE void gather_depth(Tile tile, int first_row, const TiledMatrix<Element> (&parts)[2], Position at, bool exists,
+                           int slice) const {
     const bool is_rope = kSliced && slice >= p.first_rope_slice;
     const int column = (is_rope ? slice - p.first_rope_slice : slice) * kDepth;
     Gather::template load<kDepth>(tile, first_row, 0, only_if(exists, parts[is_rope].from(at.moved(0, column))));
-    if constexpr (kRopeDepth > 0) Gather::template load<kRopeDepth>(tile, first_row, kDepth, only_if(exists, parts[1].from(at)));
+    if constexpr (kRopeDepth > 0)
+      Gather::template load<kRopeDepth>(tile, first_row, kDepth, only_if(exists, parts[1].from(at)));
   }
 
   INLINE void load_queries(const Item& current, u32 turn, int slice) const {
@@ -100,7 +110,8 @@ template <class Config> struct Feed {
 
   // TMA takes a dense block, unless keys past the item's end must be zeroed: a hidden NaN is still a NaN.
   template <class Tile>
-  INLINE bool loads_by_boxes(Tile tile, const TiledMatrix<Element>& source, const Item& current, int first, int column, const Vacancy& stage) const {
+  INLINE bool loads_by_boxes(Tile tile, const TiledMatrix<Element>& source, const Item& current, int first, int column,
+                             const Vacancy& stage) const {
 #if HOPPER
     if constexpr (!Config::kPaged && Format::kParts == 1) {
       if (source.access() != Access::kBoxes || !source.matrix.exists()) return false;

@@ -12,7 +12,8 @@ template <class Config> struct Gradient {
   using Params = GradientParams<Config>;
   static constexpr int kRows = Config::kRows, kBlock = Config::kKeys, kDepth = Config::kDepth, kWidth = Config::kWidth;
   static constexpr int kWarpgroups = kRows / kTileRows, kThreads = (1 + kWarpgroups) * kWarpgroupThreads;
-  static constexpr bool kSliced = Config::kSliced, kFormsScoring = Config::kFormsScoring, kFormsValues = Config::kFormsValues;
+  static constexpr bool kSliced = Config::kSliced, kFormsScoring = Config::kFormsScoring,
+                        kFormsValues = Config::kFormsValues;
   using Feed = VisitFeed<Config, kWarpgroups, Config::kStages>;
   using Format = typename Feed::Format;
   using Scores = Accumulator<kBlock>;
@@ -22,7 +23,9 @@ template <class Config> struct Gradient {
 
   // A stage holds a side's two factors, one after the other.
   template <int kHeight> using Stage = SharedTile<Format, kHeight, 2 * kDepth>;
-  template <class Tile> static INLINE SharedTile<Format, Tile::kRows, kDepth> scoring(Tile stage) { return {stage.base}; }
+  template <class Tile> static INLINE SharedTile<Format, Tile::kRows, kDepth> scoring(Tile stage) {
+    return {stage.base};
+  }
   template <class Tile> static INLINE auto mixing(Tile stage) { return scoring(Tile{stage.base + Tile::kBytes / 2}); }
 
   const Params& p;
@@ -65,13 +68,17 @@ template <class Config> struct Gradient {
  private:
   // The part and first column that a slice of the depth comes from.
   INLINE Part part_of(int slice) const { return kSliced && slice >= p.first_rope_slice ? kRope : kScoring; }
-  INLINE int column_of(int slice, int width) const { return (part_of(slice) == kRope ? slice - p.first_rope_slice : slice) * width; }
+  INLINE int column_of(int slice, int width) const {
+    return (part_of(slice) == kRope ? slice - p.first_rope_slice : slice) * width;
+  }
 
   // Rolled, or the addresses of both factors would outgrow the loader's registers.
-  template <class Gather, class Tile> INLINE void gather(Tile stage, const TiledMatrix<Element>* side, Position at, bool exists, int slice) const {
+  template <class Gather, class Tile>
+  INLINE void gather(Tile stage, const TiledMatrix<Element>* side, Position at, bool exists, int slice) const {
     KEEP_ROLLED for (int factor = 0; factor < 2; ++factor) {
       const int part = factor ? kMixing : part_of(slice), column = factor ? slice * kDepth : column_of(slice, kDepth);
-      Gather::template load<kDepth, 2>(stage, 0, factor * kDepth, only_if(exists, side[part].from(at.moved(0, column))));
+      Gather::template load<kDepth, 2>(stage, 0, factor * kDepth,
+                                       only_if(exists, side[part].from(at.moved(0, column))));
     }
   }
 
@@ -89,10 +96,6 @@ template <class Config> struct Gradient {
     Feed::BlockGather::publish(blocks.vacancy(block_turn++));
   }
 
-  template <int kColumns, class A, class B> static INLINE void start_sum(Accumulator<kColumns>& sums, const A& a, B b) {
-    start_merged_product(sums, a, b, [](int, float sum, float product) INLINE_LAMBDA { return sum + product; });
-  }
-
   INLINE void add_block(const Visitor<Feed>& visitor, const Visit& visit, BlockPlace place) {
     Scores weights, grad_scores;
     if constexpr (kSliced) {
@@ -101,7 +104,9 @@ template <class Config> struct Gradient {
         tiles.wait_until_full(tile_turn);
         blocks.wait_until_full(block_turn);
         start_sum(weights, rows_of(scoring(tiles[tile_turn]), visitor.first_row), rows_of(scoring(blocks[block_turn])));
-        if (kFormsScoring) start_sum(grad_scores, rows_of(mixing(tiles[tile_turn]), visitor.first_row), rows_of(mixing(blocks[block_turn])));
+        if (kFormsScoring)
+          start_sum(grad_scores, rows_of(mixing(tiles[tile_turn]), visitor.first_row),
+                    rows_of(mixing(blocks[block_turn])));
         finish_products(weights, grad_scores);
         tiles.release(tile_turn++);
         blocks.release(block_turn++);
@@ -121,7 +126,8 @@ template <class Config> struct Gradient {
       turns.take();
       start_product(weights, rows_of(scoring(tiles[tile_turn]), visitor.first_row), rows_of(scoring(block)));
       if (kFormsScoring) {
-        start_product(grad_scores, rows_of(mixing(tiles[tile_turn]), visitor.first_row), rows_of(mixing(block)), kStartsFromDelta);
+        start_product(grad_scores, rows_of(mixing(tiles[tile_turn]), visitor.first_row), rows_of(mixing(block)),
+                      kStartsFromDelta);
       }
       turns.pass();
       finish_products<kFormsScoring>(weights);
@@ -148,8 +154,10 @@ template <class Config> struct Gradient {
     }
 
     const int first_column = kSliced || kWidth == kDepth ? 0 : uniform(visit.rows.value_slice) * kWidth;
-    if (kFormsValues) start_sum(grad_values, Fragments<Format, kBlock>(weights), columns_of(mixing(block), first_column));
-    if (kFormsScoring) start_sum(grad_scoring, Fragments<Format, kBlock>(grad_scores), columns_of(scoring(block), first_column));
+    if (kFormsValues)
+      start_sum(grad_values, Fragments<Format, kBlock>(weights), columns_of(mixing(block), first_column));
+    if (kFormsScoring)
+      start_sum(grad_scoring, Fragments<Format, kBlock>(grad_scores), columns_of(scoring(block), first_column));
     if (kFormsValues) finish_products(grad_values);
     if (kFormsScoring) finish_products(grad_scoring);
     blocks.release(block_turn++);
@@ -172,7 +180,8 @@ template <class Config> struct Gradient {
         if (kFormsScoring) grad_scoring[i] = fmaf(grad_scoring[i], factor, Config::kValueIsKey ? grad_values[i] : 0.f);
       }
       if (kFormsScoring) visitor.write(p.results[part_of(slice)], row, column_of(slice, kWidth), grad_scoring, half);
-      if (kFormsValues && !Config::kValueIsKey) visitor.write(p.results[kMixing], row, slice * kWidth, grad_values, half);
+      if (kFormsValues && !Config::kValueIsKey)
+        visitor.write(p.results[kMixing], row, slice * kWidth, grad_values, half);
     }
     clear_results();
   }

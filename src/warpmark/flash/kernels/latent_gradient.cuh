@@ -13,7 +13,8 @@ template <class Config> struct LatentGradient {
   using Feed = VisitFeed<Config, 2, 2>;
   using Format = typename Feed::Format;
   using Gather = typename Feed::BlockGather;
-  static constexpr int kThreads = 3 * kWarpgroupThreads, kStripColumns = 128, kStrips = 4, kLatent = kStrips * kStripColumns;
+  static constexpr int kThreads = 3 * kWarpgroupThreads, kStripColumns = 128, kStrips = 4,
+                       kLatent = kStrips * kStripColumns;
   static constexpr bool kKeyPass = Config::kKeyPass;
   template <int kColumns> using Tile = SharedTile<Format, kTileRows, kColumns>;
   using Strip = Tile<kStripColumns>;
@@ -42,15 +43,17 @@ template <class Config> struct LatentGradient {
   static INLINE void run(const Params& p) { run_gradient<LatentGradient>(p); }
 
   INLINE void load() {
-    feed.template run<true>([&](const Visit&, const QueryRow& row) INLINE_LAMBDA { load_block(feed.with_facts(row)); },
-                            [&](const Visit& visit) INLINE_LAMBDA { load_tile(feed.resident_row(visit, Gather::row())); });
+    feed.template run<true>(
+        [&](const Visit&, const QueryRow& row) INLINE_LAMBDA { load_block(feed.with_facts(row)); },
+        [&](const Visit& visit) INLINE_LAMBDA { load_tile(feed.resident_row(visit, Gather::row())); });
   }
 
   INLINE void compute(int warpgroup) {
     Visitor<Feed> visitor{feed, 0};
     clear_results();
-    visitor.run([&](const Visit& visit, BlockPlace place) INLINE_LAMBDA { add_block(visitor, visit, place, warpgroup); },
-                [&](const Visit& visit) INLINE_LAMBDA { write_results(visitor, visit, warpgroup); });
+    visitor.run(
+        [&](const Visit& visit, BlockPlace place) INLINE_LAMBDA { add_block(visitor, visit, place, warpgroup); },
+        [&](const Visit& visit) INLINE_LAMBDA { write_results(visitor, visit, warpgroup); });
   }
 
  private:
@@ -61,7 +64,9 @@ template <class Config> struct LatentGradient {
   }
 
   INLINE void load_block(const typename Feed::StreamedRow& streamed) {
-    const auto row_of = [&](int part) INLINE_LAMBDA { return only_if(streamed.row.exists, p.streamed[part].from(streamed.row.at)); };
+    const auto row_of = [&](int part) INLINE_LAMBDA {
+      return only_if(streamed.row.exists, p.streamed[part].from(streamed.row.at));
+    };
     const Region<Element> rows[2] = {row_of(kScoring), row_of(kMixing)};
     constexpr int kUnrolled = ALL_ALIGNED ? kStrips : 1;
     UNROLL_BY(kUnrolled) for (int strip = 0; strip < kStrips; ++strip) {
@@ -83,13 +88,16 @@ template <class Config> struct LatentGradient {
     KEEP_ROLLED for (int column = 0; column < decltype(tiles[0])::kColumns; column += kPanel) {
       const int part = column < kLatent ? kScoring : column == kLatent ? kRope : kMixing;
       const int first = part == kScoring ? 0 : part == kRope ? kLatent : kResidentMixing;
-      Gather::template load<kPanel>(tiles[tile_turn], 0, column, only_if(row.is_live, p.resident[part].from(row.at.moved(0, column - first))));
+      Gather::template load<kPanel>(tiles[tile_turn], 0, column,
+                                    only_if(row.is_live, p.resident[part].from(row.at.moved(0, column - first))));
     }
     Gather::publish(tiles.vacancy(tile_turn++));
   }
 
   INLINE u32 strip_turn(int strip) const { return block_turn * kStrips + strip; }
-  template <int kColumns> INLINE Tile<kColumns> resident(int column) const { return {tiles[tile_turn].unswizzled(0, 0, column)}; }
+  template <int kColumns> INLINE Tile<kColumns> resident(int column) const {
+    return {tiles[tile_turn].unswizzled(0, 0, column)};
+  }
 
   // The first warpgroup's weights, or the second's gradient of them less delta, times the scale.
   INLINE Weights form_half(const Visitor<Feed>& visitor, const Visit& visit, BlockPlace place, int warpgroup) {
@@ -150,7 +158,8 @@ template <class Config> struct LatentGradient {
     UNROLL for (int half = 0; half < 2; ++half) {
       const KeyRow row = visitor.row(visit, half);
       UNROLL for (int index = 0; index < 2; ++index) {
-        visitor.write(p.results[kScoring], row, (2 * index + warpgroup) * kStripColumns, positive_zeros(grad_latent[index], half), half);
+        visitor.write(p.results[kScoring], row, (2 * index + warpgroup) * kStripColumns,
+                      positive_zeros(grad_latent[index], half), half);
       }
       if (warpgroup == 1) visitor.write(p.results[kRope], row, 0, positive_zeros(grad_rope, half), half);
     }

@@ -6,7 +6,8 @@
 
 template <class Config> struct Merge {
   using Element = typename Config::Element;
-  static constexpr int kThreads = 128, kInFlight = 8, kWidth = Vector<Element>::kWidth, kPartWidth = Vector<float>::kWidth;
+  static constexpr int kThreads = 128, kInFlight = 8, kWidth = Vector<Element>::kWidth,
+                       kPartWidth = Vector<float>::kWidth;
 
   struct Params {
     Results<Element> results;
@@ -50,7 +51,8 @@ template <class Config> struct Merge {
       UNROLL for (int i = 0; i < kInFlight; ++i) {
         const float weight = p.scale.weight(totals[i].maximum, maximum);
         merged.sum = fmaf(totals[i].sum, weight, merged.sum);
-        UNROLL for (int j = 0; j < kWidth; ++j) sums[j] = fmaf(__uint_as_float(parts[i][j / kPartWidth].words[j % kPartWidth]), weight, sums[j]);
+        UNROLL for (int j = 0; j < kWidth; ++j)
+          sums[j] = fmaf(__uint_as_float(parts[i][j / kPartWidth].words[j % kPartWidth]), weight, sums[j]);
       }
     }
     if (!row.exists) return;

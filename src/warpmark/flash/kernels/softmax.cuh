@@ -11,7 +11,9 @@ struct Scale {
   float sign, magnitude, log2_magnitude;  // the last is the magnitude times log2(e)
 
   // The weight of a score, against a maximum that is at least as large.
-  INLINE float weight(float score, float maximum) const { return ptx::exp2((score - finite_or_zero(maximum)) * log2_magnitude); }
+  INLINE float weight(float score, float maximum) const {
+    return ptx::exp2((score - finite_or_zero(maximum)) * log2_magnitude);
+  }
   static INLINE float finite_or_zero(float maximum) { return maximum == NEGATIVE_INFINITY ? 0.f : maximum; }
 };
 
@@ -40,7 +42,8 @@ struct Softmax {
   INLINE void reset() { rows[0] = rows[1] = {NEGATIVE_INFINITY, 0.f}; }
 
   // For blocks that some row does not see whole, and for every block under a scale that is not positive.
-  template <int kKeys> static INLINE void mask(Accumulator<kKeys>& scores, const int (&visible)[2], const Scale& scale) {
+  template <int kKeys>
+  static INLINE void mask(Accumulator<kKeys>& scores, const int (&visible)[2], const Scale& scale) {
     if (scale.sign != 1.f) scores.scale_rows({scale.sign, scale.sign});
     const int limits[2] = {visible[0] - thread_column(), visible[1] - thread_column()};
     UNROLL for (int i = 0; i < scores.kCount; ++i) {
@@ -60,7 +63,8 @@ struct Softmax {
     UNROLL for (int half = 0; half < 2; ++half) {
       maxima[half] = fmaxf(maxima[2 * half], maxima[2 * half + 1]);
       offsets[half] = rows[half].maximum * scale.log2_magnitude;
-      must_move |= (fmaf(maxima[half], scale.log2_magnitude, -offsets[half]) > kHeadroom) | (fabsf(offsets[half]) > kLargestOffset);
+      must_move |= (fmaf(maxima[half], scale.log2_magnitude, -offsets[half]) > kHeadroom) |
+                   (fabsf(offsets[half]) > kLargestOffset);
       decay[half] = 1.f;
     }
     has_decayed = kIsExact || __any_sync(~0u, must_move);

@@ -40,7 +40,8 @@ template <class Config, int kWarpgroups, int kFactStages> struct VisitFeed {
   static constexpr bool kNormalises = Format::kParts > 1;
   using Facts = RowFacts<kKeyPass ? kBlock : 4, kNormalises>;
   static constexpr bool kFactsAreSmall = !kKeyPass || kBlock == 64;
-  static_assert(kFactsAreSmall * kFactStages * sizeof(Facts) + kVisitStages * sizeof(Visit) + 256 <= SharedArena::kSmallBytes);
+  static_assert(kFactsAreSmall * kFactStages * sizeof(Facts) + kVisitStages * sizeof(Visit) + 256 <=
+                SharedArena::kSmallBytes);
 
   // This lane's row of a block.
   struct StreamedRow {
@@ -69,7 +70,8 @@ template <class Config, int kWarpgroups, int kFactStages> struct VisitFeed {
 
   INLINE StreamedRow with_facts(const QueryRow& row) const {
     if (!kKeyPass || !row.exists) return {row};
-    return {row, *p.lse.from(row.at).corner, p.deltas.from(row.at).read(0, 0), kNormalises ? *p.normalisers.from(row.at).corner : 0.f};
+    return {row, *p.lse.from(row.at).corner, p.deltas.from(row.at).read(0, 0),
+            kNormalises ? *p.normalisers.from(row.at).corner : 0.f};
   }
 
   INLINE void note(u32 turn, const StreamedRow& streamed) const {
@@ -83,7 +85,8 @@ template <class Config, int kWarpgroups, int kFactStages> struct VisitFeed {
 
   // Calls load_block(visit, row) for each block, and load_tile(visit) for each tile. A tile's stage is free only
   // after the last tile's last block, so the first block goes ahead of it. An empty visit takes one block of zeros.
-  template <bool kLooksAhead, class LoadBlock, class LoadTile> INLINE void run(LoadBlock load_block, LoadTile load_tile) const {
+  template <bool kLooksAhead, class LoadBlock, class LoadTile>
+  INLINE void run(LoadBlock load_block, LoadTile load_tile) const {
     const bool leads = uniform_warp_index() == 0;
     if (leads) announce(0);
     KEEP_ROLLED for (u32 turn = 0;; ++turn) {
@@ -108,7 +111,8 @@ template <class Config, int kWarpgroups, int kFactStages> struct VisitFeed {
     visits.vacancy(turn).wait();
     if (lane_index() == 0) {
       const bool continues = turn > 0 && visit(turn - 1).remaining > 1;
-      listed[turn % kVisitStages] = continues ? p.visits.after(visit(turn - 1)) : p.visits.first(draw_ticket(p.queue, turn == 0));
+      listed[turn % kVisitStages] =
+          continues ? p.visits.after(visit(turn - 1)) : p.visits.first(draw_ticket(p.queue, turn == 0));
     }
     visits.vacancy(turn).publish();
   }

@@ -53,7 +53,8 @@ template <class Feed> struct Visitor {
       if constexpr (Feed::kNormalises) {
         // Each rounding at the size of the whole exponent costs 1e-7. A small lse comes off last, so there is one.
         const bool is_small = fabsf(row_lse) < 32.f;
-        scores[i] = ptx::exp2(fmaf(fmaf(scores[i], feed.p.scale, is_small ? 0.f : -row_lse), kLog2E, is_small ? -row_lse * kLog2E : 0.f));
+        scores[i] = ptx::exp2(
+            fmaf(fmaf(scores[i], feed.p.scale, is_small ? 0.f : -row_lse), kLog2E, is_small ? -row_lse * kLog2E : 0.f));
         if constexpr (kKeyPass) scores[i] *= facts.normaliser[column(i)];
       } else {
         scores[i] = ptx::exp2(fmaf(scores[i], feed.p.scale, -row_lse) * kLog2E);
@@ -61,10 +62,13 @@ template <class Feed> struct Visitor {
     }
   }
 
-  INLINE float delta_of(int i, const Facts& facts) const { return kKeyPass ? facts.delta[column(i)] : delta[row_half(i)]; }
+  INLINE float delta_of(int i, const Facts& facts) const {
+    return kKeyPass ? facts.delta[column(i)] : delta[row_half(i)];
+  }
 
   // Selects rather than multiplies, so that a NaN in a row cannot reach a key that the row does not see.
-  template <class... Tiles> INLINE void hide(const Visit& visit, BlockPlace place, const Facts& facts, Tiles&... tiles) const {
+  template <class... Tiles>
+  INLINE void hide(const Visit& visit, BlockPlace place, const Facts& facts, Tiles&... tiles) const {
     if (!place.needs_mask) return;
     int limits[2];
     UNROLL for (int half = 0; half < 2; ++half) {
@@ -78,7 +82,8 @@ template <class Feed> struct Visitor {
   }
 
   template <class Element, int kColumns>
-  static INLINE void write(const TiledMatrix<Element>& target, const KeyRow& row, int column, const Accumulator<kColumns>& sums, int half) {
+  static INLINE void write(const TiledMatrix<Element>& target, const KeyRow& row, int column,
+                           const Accumulator<kColumns>& sums, int half) {
     scatter_row(only_if(row.exists && target.matrix.exists(), target.from(row.at.moved(0, column))), sums, half);
   }
 

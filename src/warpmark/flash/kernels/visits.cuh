@@ -31,7 +31,9 @@ template <class Work> struct QueryVisits {
 };
 
 // Blocks start at multiples of kBlock whether or not rows are pruned, so pruning only leaves out blocks of zeros.
-template <int kBlock> INLINE Span stream_from(int first_seeing, int count) { return {lesser(first_seeing, count) / kBlock * kBlock, count}; }
+template <int kBlock> INLINE Span stream_from(int first_seeing, int count) {
+  return {lesser(first_seeing, count) / kBlock * kBlock, count};
+}
 
 template <class Work, int kKeys, int kBlock> struct DenseKeyVisits {
   Work work;
@@ -43,11 +45,14 @@ template <class Work, int kKeys, int kBlock> struct DenseKeyVisits {
     visit.keys = work.keys_of(visit.rows.sequence);
     const int count = visit.rows.packed_count = work.query_length * work.heads.group, first = visit.tile * kKeys;
     const auto first_seeing = [&](int key) INLINE_LAMBDA {
-      return work.causal ? lesser(greater(key - work.key_length + work.query_length, 0), work.query_length) * work.heads.group : 0;
+      return work.causal
+                 ? lesser(greater(key - work.key_length + work.query_length, 0), work.query_length) * work.heads.group
+                 : 0;
     };
     const Span live{greater(first, visit.keys.begin), lesser(first + kKeys, visit.keys.end)};
     visit.stream = live.begin < live.end ? stream_from<kBlock>(first_seeing(live.begin), count) : Span{count, count};
-    visit.whole = {live.begin == first && live.end == first + kKeys ? first_seeing(live.end - 1) : kLargestInt, kLargestInt};
+    visit.whole = {live.begin == first && live.end == first + kKeys ? first_seeing(live.end - 1) : kLargestInt,
+                   kLargestInt};
     visit.remaining = 1, visit.is_first = true;
     return visit;
   }
@@ -57,7 +62,9 @@ template <class Work, int kKeys, int kBlock> struct DenseKeyVisits {
     const int key = visit.tile * kKeys + row;
     return {work.key(visit.rows, key), key < work.key_length, key >= visit.keys.begin && key < visit.keys.end};
   }
-  INLINE int position(const Visit& visit, int row) const { return key(visit, row).is_live ? visit.tile * kKeys + row : kLargestInt; }
+  INLINE int position(const Visit& visit, int row) const {
+    return key(visit, row).is_live ? visit.tile * kKeys + row : kLargestInt;
+  }
 };
 
 template <int kKeys, int kBlock> struct PagedKeyVisits {
@@ -90,7 +97,8 @@ template <int kKeys, int kBlock> struct PagedKeyVisits {
   INLINE Visit described(Visit visit) const {
     const Vector<int> entry = reinterpret_cast<const Vector<int>*>(visits.data)[visit.index];
     const int group = work.heads.group;
-    visit.rows.first_row = entry.words[0], visit.rows.packed_count = entry.words[1] * group, visit.rows.key_end = kLargestInt;
+    visit.rows.first_row = entry.words[0], visit.rows.packed_count = entry.words[1] * group,
+    visit.rows.key_end = kLargestInt;
     visit.stream = stream_from<kBlock>(entry.words[2] * group, visit.rows.packed_count);
     visit.whole = {entry.words[3] < entry.words[1] ? int(entry.words[3]) * group : kLargestInt, kLargestInt};
     return visit;

@@ -43,7 +43,8 @@ template <class Element> INLINE Region<Element> only_if(bool exists, Region<Elem
 }
 
 // Attention's intermediates stay within float16's range, so only float32 is split.
-template <class Element> using AttentionFormat = typename Choose<kSame<Element, float>, FullRange<float>, Format<Element>>::Type;
+template <class Element>
+using AttentionFormat = typename Choose<kSame<Element, float>, FullRange<float>, Format<Element>>::Type;
 
 struct Heads {
   Divisor group, key_heads, value_slices;
@@ -112,7 +113,9 @@ template <int kRows, int kKeys> struct DenseWork {
   INLINE QueryRow row(const Item& item, int index) const {
     FlatIndex packed{u32(item.first_packed + index)};
     const int head = item.key_head * heads.group + packed.take(heads.group), row = packed.rest;
-    return {{item.sequence, head, row, 0}, causal ? row - query_length + key_length + 1 : key_length, index < item.packed_count};
+    return {{item.sequence, head, row, 0},
+            causal ? row - query_length + key_length + 1 : key_length,
+            index < item.packed_count};
   }
 
   INLINE Position key(const Item& item, int index) const { return {item.sequence, item.key_head, index, 0}; }
@@ -152,7 +155,8 @@ struct PagedWork {
   INLINE Position key(const Item& item, int index) const {
     FlatIndex token{u32(index)};
     const int slot = token.take(page_size);
-    return {index < item.key_end ? tables.data[item.sequence * tables.row_stride + token.rest] : 0, item.key_head, slot, 0};
+    return {index < item.key_end ? tables.data[item.sequence * tables.row_stride + token.rest] : 0, item.key_head, slot,
+            0};
   }
 
  private:
@@ -167,10 +171,13 @@ struct PagedWork {
     if (flat.rest >= list.rows) return item;
     const Vector<int>* entry = reinterpret_cast<const Vector<int>*>(list.data) + 2 * i64(flat.rest);
     const Vector<int> tile = entry[0], keys = entry[1];
-    item.sequence = tile.words[0], item.first_row = tile.words[1], item.first_packed = tile.words[2], item.packed_count = tile.words[3];
-    item.key_begin = keys.words[0], item.key_end = keys.words[1], item.shared_end = keys.words[2], item.slot = keys.words[3];
+    item.sequence = tile.words[0], item.first_row = tile.words[1], item.first_packed = tile.words[2],
+    item.packed_count = tile.words[3];
+    item.key_begin = keys.words[0], item.key_end = keys.words[1], item.shared_end = keys.words[2],
+    item.slot = keys.words[3];
     return item;
   }
 };
 
-template <class Config> using WorkOf = typename Choose<Config::kPaged, PagedWork, DenseWork<Config::kRows, Config::kKeys>>::Type;
+template <class Config>
+using WorkOf = typename Choose<Config::kPaged, PagedWork, DenseWork<Config::kRows, Config::kKeys>>::Type;

@@ -12,7 +12,8 @@ template <class Config> struct BlockMix {
   using Writer = TileWriter<Element, 2>;
   static constexpr int kThreads = kProductThreads, kColumns = Config::kColumns;
   static constexpr bool kReverse = Config::kReverse, kStateTransposed = Config::kStateTransposed;
-  using Stream = ProductStream<FullRange<Element>, kColumns, Config::kSharedBytes - SharedArena::kSmallBytes - Writer::kBytes>;
+  using Stream =
+      ProductStream<FullRange<Element>, kColumns, Config::kSharedBytes - SharedArena::kSmallBytes - Writer::kBytes>;
 
   struct Params {
     TiledMatrix<Element> queries;

@@ -8,7 +8,8 @@ template <class Config> struct BlockScores {
   using Stored = typename Config::Stored;
   using Writer = TileWriter<Stored, 2>;
   static constexpr int kThreads = kProductThreads, kSide = kProductRows;
-  using Stream = ProductStream<FullRange<Element>, kSide, Config::kSharedBytes - SharedArena::kSmallBytes - Writer::kBytes>;
+  using Stream =
+      ProductStream<FullRange<Element>, kSide, Config::kSharedBytes - SharedArena::kSmallBytes - Writer::kBytes>;
 
   struct Params {
     TiledMatrix<Element> rows, columns;
@@ -60,7 +61,8 @@ template <class Config> struct BlockScores {
     fill_tables(p, tile);
     Accumulator<kSide> sums;
     sums.clear();
-    stream.multiply(sums, first_row, tile.factor(p.rows, tile.row), tile.factor(p.columns, tile.column), slabs(p), true, tile.is_square);
+    stream.multiply(sums, first_row, tile.factor(p.rows, tile.row), tile.factor(p.columns, tile.column), slabs(p), true,
+                    tile.is_square);
     if (p.partner_slopes.matrix.exists()) tile.write_share(p.grid, first_row, stream.dot(sums, first_row).total());
 
     const Position at = tile.position().moved(first_row, 0);
@@ -70,7 +72,8 @@ template <class Config> struct BlockScores {
       if (!target.matrix.exists()) continue;
       const float* weight = (result == 0 ? tables.mask : tables.slope) + origin;
       Accumulator<kSide> weighted;
-      UNROLL for (int i = 0; i < sums.kCount; ++i) weighted[i] = masked(sums[i], weight[row_offset(i) - column_offset(i)]);
+      UNROLL for (int i = 0; i < sums.kCount; ++i)
+        weighted[i] = masked(sums[i], weight[row_offset(i) - column_offset(i)]);
       writer.write(target, at, weighted, p.mirrors && tile.row == tile.column);
     }
   }

@@ -26,7 +26,8 @@ template <class Config> struct Finish {
     ptx::follow_previous_kernel();
     const int block = blockIdx.x - (gridDim.x - p.first.blocks - p.second.blocks);
     if (block < 0) sum_decay(p, blockIdx.x);
-    else sum_array(block < p.first.blocks ? p.first : p.second, block < p.first.blocks ? block : block - p.first.blocks);
+    else
+      sum_array(block < p.first.blocks ? p.first : p.second, block < p.first.blocks ? block : block - p.first.blocks);
   }
 
   static INLINE void sum_array(const ArraySum& sum, i64 block) {

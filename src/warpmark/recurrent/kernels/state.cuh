@@ -55,7 +55,8 @@ INLINE void start_state_update(Accumulator<kDepth>& state, const KeyRing& keys, 
                                const ChunkPowers& powers, const Segment& segment, int turn) {
   const int length = segment.chunk(turn).length;
   const float carry = powers.value.across(length), remainder = powers.remainder[length];
-  const auto weighted = weighted_columns<kRefined>(values, first_row, powers.value.by_distance(!segment.reverse, length));
+  const auto weighted =
+      weighted_columns<kRefined>(values, first_row, powers.value.by_distance(!segment.reverse, length));
   keys.wait_until_full(turn);
   start_merged_product(state, weighted, columns_of(keys[turn]), [=](int, float old, float added) INLINE_LAMBDA {
     // The carry's rounding error would compound from chunk to chunk.

@@ -23,8 +23,8 @@ template <class Config> struct StateScan {
   using KeyTile = SharedTile<Format, kChunk, kDepth>;
   using ValueTile = SharedTile<Format, kChunk, kWidth>;
   using Writer = TileWriter<Stored, 2>;
-  static constexpr int kStages =
-      lesser(8, (Config::kSharedBytes - SharedArena::kSmallBytes - Writer::kBytes) / (KeyTile::kBytes + ValueTile::kBytes));
+  static constexpr int kStages = lesser(
+      8, (Config::kSharedBytes - SharedArena::kSmallBytes - Writer::kBytes) / (KeyTile::kBytes + ValueTile::kBytes));
   static constexpr int kLoaderRegisters = Format::kParts == 1 ? 56 : 88;
   static_assert(kStages >= 1);
 
@@ -41,7 +41,8 @@ template <class Config> struct StateScan {
 
     // Nobody reads what the last block adds, unless the state leaves.
     const int block_chunks = p.block_chunks;
-    const int unread = p.reverse ? lesser(block_chunks, segment.chunks) : FlatIndex{segment.chunks - 1u}.take(p.block_chunks) + 1;
+    const int unread =
+        p.reverse ? lesser(block_chunks, segment.chunks) : FlatIndex{segment.chunks - 1u}.take(p.block_chunks) + 1;
     const int turns = segment.chunks - (p.leaving.exists() ? 0 : unread);
 
     const int warpgroup = warpgroup_index();
@@ -70,7 +71,8 @@ template <class Config> struct StateScan {
       KEEP_ROLLED for (int turn = 0; turn < segment.chunks;) {
         const int block = p.block_chunks.divide(segment.chunk(turn).first / kChunk);
         if (p.snapshots.matrix.exists()) {
-          writer.write(p.snapshots, {segment.batch, segment.head * p.blocks + block, position.row, position.column}, state);
+          writer.write(p.snapshots, {segment.batch, segment.head * p.blocks + block, position.row, position.column},
+                       state);
         }
         if (turn == turns) break;
         const int end = p.reverse ? segment.chunks - (block * block_chunks - segment.first / kChunk)

@@ -61,6 +61,7 @@ template <class Config> struct Step {
     for (int first = output_column; first < kThreads * kWidth; first += columns) {
       UNROLL for (int j = 0; j < kOutputWidth; ++j) sums[j] += partial[first + j];
     }
-    p.context.from({batch, row_slice * p.heads + head, 0, first_column + output_column}).write_vector(Vector<Output>::rounded(sums));
+    p.context.from({batch, row_slice * p.heads + head, 0, first_column + output_column})
+        .write_vector(Vector<Output>::rounded(sums));
   }
 };

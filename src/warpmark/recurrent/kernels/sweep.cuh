@@ -49,7 +49,8 @@ struct Sweep {
   using Writer = TileWriter<Element, 1>;
   static constexpr int kBands = kWidth / kTileRows, kFillers = kLoaderWarps<Format>;
 
-  static constexpr int kRingBytes = kSharedBytes - SharedArena::kSmallBytes - StateTile::kBytes - Loader::kBytes - Writer::kBytes;
+  static constexpr int kRingBytes =
+      kSharedBytes - SharedArena::kSmallBytes - StateTile::kBytes - Loader::kBytes - Writer::kBytes;
   static constexpr int kDepthBytes = (1 + kLoadsKeys) * DepthTile::kBytes;
   static constexpr int kWidthBytes = (1 + kLoadsPartner) * WidthTile::kBytes;
   static constexpr int kDepthStages = lesser(4, kRingBytes / (kDepthBytes + kWidthBytes));
@@ -57,7 +58,8 @@ struct Sweep {
 
   // With stages to spare, a chunk's inputs come and go together, on the values' barriers.
   static constexpr bool kLoadsTogether = Format::kParts == 1 && kDepthStages > 1;
-  static constexpr int kWidthStages = kLoadsTogether ? kDepthStages : lesser(4, (kRingBytes - kDepthStages * kDepthBytes) / kWidthBytes);
+  static constexpr int kWidthStages =
+      kLoadsTogether ? kDepthStages : lesser(4, (kRingBytes - kDepthStages * kDepthBytes) / kWidthBytes);
   template <class Tile, int kStages>
   using InputRing = typename Choose<kLoadsTogether, FollowingRing<Tile, kStages>, Ring<Tile, kStages>>::Type;
 
@@ -128,7 +130,9 @@ struct Sweep {
     if (has_terms) write_decay_share(job.decay_shares, (2 * block + warpgroup) * kWarpgroupWarps, segment.head, share);
   }
 
-  INLINE bool is_loaded(int input) const { return input == kKeys ? kLoadsKeys : input != kPartner || (kLoadsPartner && has_terms); }
+  INLINE bool is_loaded(int input) const {
+    return input == kKeys ? kLoadsKeys : input != kPartner || (kLoadsPartner && has_terms);
+  }
   INLINE Position tokens(int turn, int input, int panel = 0) const {
     return segment.tokens(turn, (input < kValues ? depth_slice * kDepth : first_width) + panel * kPanel);
   }
@@ -162,15 +166,19 @@ struct Sweep {
                                               : (input == kPartner ? partner.vacancy(turn) : values.vacancy(turn));
         KEEP_ROLLED for (int panel = 0; panel < panels(input); ++panel) {
           const u32 target = stage.tile + panel * Loader::Square::kBytes;
-          loader.load({stage, target, turn < segment.chunks, panel + 1 == panels(input)}, job.inputs[input], tokens(turn, input, panel));
+          loader.load({stage, target, turn < segment.chunks, panel + 1 == panels(input)}, job.inputs[input],
+                      tokens(turn, input, panel));
           if (turn == segment.chunks) return;
-          if (turn + 1 < segment.chunks) prefetch<typename Loader::Square>(job.inputs[input], tokens(turn + 1, input, panel));
+          if (turn + 1 < segment.chunks)
+            prefetch<typename Loader::Square>(job.inputs[input], tokens(turn + 1, input, panel));
         }
       }
     }
   }
 
-  INLINE Position band_position(int band) const { return segment.state(first_width + band * kTileRows, depth_slice * kDepth); }
+  INLINE Position band_position(int band) const {
+    return segment.state(first_width + band * kTileRows, depth_slice * kDepth);
+  }
 
   INLINE void carry_state() const {
     // The tangent is the state's derivative by the carry factor of this segment's whole chunks.
@@ -215,12 +223,14 @@ struct Sweep {
   }
 
   // The product of the leaving state's derivative and its gradient, from the arrays before the last chunk.
-  INLINE float final_carry_term(const Accumulator<kDepth> (&tangent)[kBands], Accumulator<kDepth> (&state)[kBands]) const {
+  INLINE float final_carry_term(const Accumulator<kDepth> (&tangent)[kBands],
+                                Accumulator<kDepth> (&state)[kBands]) const {
     const int length = segment.chunk(segment.chunks - 1).length;
     const float carry = powers.value.across(length) * powers.slope.across(kChunk), slope = powers.slope.across(length);
     RowDots dots;
     UNROLL for (int band = 0; band < kBands; ++band) {
-      UNROLL for (int i = 0; i < kDepth / 2; ++i) state[band][i] = fmaf(tangent[band][i], carry, slope * state[band][i]);
+      UNROLL for (int i = 0; i < kDepth / 2; ++i)
+        state[band][i] = fmaf(tangent[band][i], carry, slope * state[band][i]);
       Accumulator<kDepth> adjoint;
       adjoint.read(job.final_adjoint, band_position(band));
       dots.add(adjoint, state[band]);
@@ -234,7 +244,8 @@ struct Sweep {
     if constexpr (kLoadsPartner) partner.wait_until_full(turn);
     if (turn > 0) {
       UNROLL for (int band = 0; band < kBands; ++band) {
-        const auto weighted = weighted_columns<kRefined>(partner[turn], band * kTileRows, powers.value.by_distance(false, kChunk));
+        const auto weighted =
+            weighted_columns<kRefined>(partner[turn], band * kTileRows, powers.value.by_distance(false, kChunk));
         queries.wait_until_full(turn);
         constexpr int kColumns = Format::kParts == 1 && !kRefined ? kDepth : kPanel;
         UNROLL for (int first = 0; first < kDepth; first += kColumns) {
@@ -250,7 +261,8 @@ struct Sweep {
     return dots.total();
   }
 
-  INLINE void advance_tangent(Accumulator<kDepth> (&tangent)[kBands], const Accumulator<kDepth> (&state)[kBands]) const {
+  INLINE void advance_tangent(Accumulator<kDepth> (&tangent)[kBands],
+                              const Accumulator<kDepth> (&state)[kBands]) const {
     const float carry = powers.value.across(kChunk);
     UNROLL for (int band = 0; band < kBands; ++band) {
       UNROLL for (int i = 0; i < kDepth / 2; ++i) tangent[band][i] = fmaf(tangent[band][i], carry, state[band][i]);
@@ -305,9 +317,10 @@ struct Sweep {
       constexpr int kPiece = Format::kParts == 1 ? kWidth : kPanel;
       UNROLL for (int first = 0; first < kWidth; first += kPiece) {
         Accumulator<kPiece> piece = output.template columns<kPiece>(first);
-        start_merged_product(piece, weights, columns_of(values[turn], first), [&](int i, float from_state, float from_chunk) INLINE_LAMBDA {
-          return fmaf(from_state, row_weights[row_half(i)], from_chunk);
-        });
+        start_merged_product(piece, weights, columns_of(values[turn], first),
+                             [&](int i, float from_state, float from_chunk) INLINE_LAMBDA {
+                               return fmaf(from_state, row_weights[row_half(i)], from_chunk);
+                             });
         finish_products(piece);
         if (first + kPiece == kWidth) values.release(turn);
         const Position at{segment.batch, depth_slice * timeline.heads + segment.head, chunk.first, first_width + first};
@@ -325,7 +338,8 @@ struct Sweep {
 
   INLINE Fragments<Format, kChunk> masked_fragments(Accumulator<kChunk> scores) const {
     const float* mask = powers.value.for_scores();
-    UNROLL for (int i = 0; i < scores.kCount; ++i) scores[i] = masked(scores[i], mask[row_offset(i) - column_offset(i)]);
+    UNROLL for (int i = 0; i < scores.kCount; ++i)
+      scores[i] = masked(scores[i], mask[row_offset(i) - column_offset(i)]);
     return Fragments<Format, kChunk>(scores);
   }
 

@@ -18,7 +18,8 @@ template <class Config> struct SweepBackward {
 
   using LatentPass = Sweep<Element, Config::kLatentPassDepth, Config::kLatentPassWidth, true, Config::kGradDecay,
                            Config::kGradDecay && Config::kHasKey, Config::kRefined, Config::kSharedBytes>;
-  using ValuePass = Sweep<Element, Config::kValuePassDepth, Config::kValuePassWidth, Config::kHasKey, false, false, false, Config::kSharedBytes>;
+  using ValuePass = Sweep<Element, Config::kValuePassDepth, Config::kValuePassWidth, Config::kHasKey, false, false,
+                          false, Config::kSharedBytes>;
   static constexpr bool kOneShape =
       Config::kLatentPassDepth == Config::kValuePassDepth && Config::kLatentPassWidth == Config::kValuePassWidth;
 

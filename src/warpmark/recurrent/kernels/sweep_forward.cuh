@@ -16,6 +16,8 @@ template <class Config> struct SweepForward {
   static INLINE void run(const Params& p) {
     FlatIndex unit{blockIdx.x};
     const int slice = unit.take(p.blocks);
-    Sweep<Element, Config::kDepth, Config::kWidth, Config::kHasKey, false, false, false, Config::kSharedBytes>(p.job, p.timeline, unit, slice).run();
+    Sweep<Element, Config::kDepth, Config::kWidth, Config::kHasKey, false, false, false, Config::kSharedBytes>(
+        p.job, p.timeline, unit, slice)
+        .run();
   }
 };

@@ -13,7 +13,8 @@ INLINE void follow_previous_kernel() {
 // A block starts with the registers shared evenly. Two warpgroups already have as many as a thread can use.
 template <int kRegisters, int kThreads = 384> INLINE void set_register_count() {
   if constexpr (kThreads <= 256) return;
-  else if constexpr (kRegisters < 65536 / kThreads / 8 * 8) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+  else if constexpr (kRegisters < 65536 / kThreads / 8 * 8)
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
   else asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 

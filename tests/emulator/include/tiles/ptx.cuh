@@ -96,7 +96,8 @@ struct Product {
   }
 
   void run() {
-    for (int half = 0; half < 2 && a; ++half) read(rows[half], a, transposed_a, warp_in_group() * 16 + lane_index() / 4 + 8 * half);
+    for (int half = 0; half < 2 && a; ++half)
+      read(rows[half], a, transposed_a, warp_in_group() * 16 + lane_index() / 4 + 8 * half);
     for (int column = 0; column < count / 2; ++column) {
       float vector[16];
       read(vector, b, transposed_b, column / 2 * 8 + lane_index() % 4 * 2 + column % 2);
@@ -137,7 +138,9 @@ namespace ptx {
 using namespace emulator;
 
 inline u32 shared_address(const void* pointer) { return static_cast<const unsigned char*>(pointer) - shared_memory; }
-template <class Number> u32 pack(float low, float high) { return narrow<Number>(low) | u32(narrow<Number>(high)) << 16; }
+template <class Number> u32 pack(float low, float high) {
+  return narrow<Number>(low) | u32(narrow<Number>(high)) << 16;
+}
 inline float widen_float16(u16 bits) { return emulator::widen<float16>(bits); }
 template <class Number> u32 multiply_pairs(u32 a, u32 b) {
   using emulator::widen;
@@ -152,7 +155,9 @@ inline bool is_elected() { return lane_index() == 0; }
 inline void signal_threads(int barrier, int threads) { join(named_barriers[barrier], threads); }
 inline void sync_threads(int barrier, int threads) { meet(named_barriers[barrier], threads); }
 
-template <int kWords> void store_shared(u32 address, const u32* words) { memcpy(shared_at(address, 4 * kWords), words, 4 * kWords); }
+template <int kWords> void store_shared(u32 address, const u32* words) {
+  memcpy(shared_at(address, 4 * kWords), words, 4 * kWords);
+}
 inline void store_global(void* target, const u32 (&words)[4]) {
   if (uintptr_t(target) % 16) fail("misaligned store");
   memcpy(target, words, 16);
@@ -163,14 +168,17 @@ template <bool kTransposed> void load_matrices(u32* words, u32 address) {
   shared_at(address, 16);
   const Offers& rows = exchange(&address, 1);
   for (int matrix = 0, row = lane_index() / 4, column = lane_index() % 4 * 2; matrix < 4; ++matrix) {
-    const auto number = [&](int c) { return shared_number(rows[8 * matrix + (kTransposed ? c : row)][0] + 2 * (kTransposed ? row : c)); };
+    const auto number = [&](int c) {
+      return shared_number(rows[8 * matrix + (kTransposed ? c : row)][0] + 2 * (kTransposed ? row : c));
+    };
     words[matrix] = number(column) | u32(number(column + 1)) << 16;
   }
 }
 
 inline void store_matrices(u32 address, const u32* words) {
   const Offers& rows = exchange(&address, 1);
-  for (int matrix = 0; matrix < 4; ++matrix) store_shared<1>(rows[8 * matrix + lane_index() / 4][0] + lane_index() % 4 * 4, words + matrix);
+  for (int matrix = 0; matrix < 4; ++matrix)
+    store_shared<1>(rows[8 * matrix + lane_index() / 4][0] + lane_index() % 4 * 4, words + matrix);
 }
 
 inline void init_barrier(u32 address, int arrivals) { barrier_at(address) = {0, u16(arrivals), u16(arrivals)}; }
@@ -214,7 +222,8 @@ void wgmma(Number, float (&sums)[kCount], A a, u64 b, bool accumulates) {
     product.a = a;
   } else {
     const Offers& offers = exchange(a, 4);
-    for (int i = 0; i < 32; ++i) product.rows[i / 16][i % 16] = from_fragments<Number>(offers, lane_index() / 4 + i / 16 * 8, i % 16);
+    for (int i = 0; i < 32; ++i)
+      product.rows[i / 16][i % 16] = from_fragments<Number>(offers, lane_index() / 4 + i / 16 * 8, i % 16);
   }
   Pending<Product>::mine().issue(product);
 }

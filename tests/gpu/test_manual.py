@@ -1,0 +1,23 @@
+"""The manual's examples run, each page's in order."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.gpu
+
+ROOT = Path(__file__).parents[2]
+EXAMPLES = {
+    page.name: examples
+    for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))
+    if (examples := re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE))
+}
+
+
+@pytest.mark.parametrize("page", EXAMPLES)
+def test_examples_run(page):
+    namespace = {}
+    for example in EXAMPLES[page]:
+        exec(compile(example, page, "exec"), namespace)
+    assert "wm" in namespace
