@@ -109,3 +109,5 @@ def test_lazily_negated_tensor_is_refused(torch: ModuleType) -> None:
     query = torch.ones(1, 1, 4, 8, dtype=torch.complex64, device="cuda").conj().imag
     with pytest.raises(ValueError, match="query is lazily negated"):
         wm.recurrent_attention(query, query.resolve_neg())
+    with pytest.raises(ValueError, match="value is lazily negated"):
+        wm.recurrent_attention(cp.empty(query.shape, "float32"), query)

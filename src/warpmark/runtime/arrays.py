@@ -43,8 +43,14 @@ class Library(ABC):
     def adopt(self, name: str, array: Array) -> Array:
         """Wraps another library's array without a copy. DLPack orders its producer before the current stream."""
         require_cuda_array(name, array)
+        if hasattr(array, "is_neg") and array.is_neg():
+            raise _lazily_negated(name)
         # PyTorch refuses to export a tensor that needs a gradient.
         return self.from_dlpack(array.detach() if getattr(array, "requires_grad", False) else array)
+
+
+def _lazily_negated(name: str) -> ValueError:
+    return ValueError(f"{name} is lazily negated, so its memory has the wrong sign; expected {name}.resolve_neg()")
 
 
 def require_cuda_array(name: str, array: Array) -> None:
@@ -109,9 +115,7 @@ class PyTorch(Library):
     def view(self, name: str, layout: Layout) -> View:
         shape, strides, dtype, _, misalignment = layout
         if dtype is None:
-            raise ValueError(
-                f"{name} is lazily negated, so its memory has the wrong sign; expected {name}.resolve_neg()"
-            )
+            raise _lazily_negated(name)
         return View(name, str(dtype).removeprefix("torch."), tuple(shape), strides, 0, not misalignment)
 
     def empty(self, shape: tuple[int, ...], dtype: str, device: int) -> tuple[Array, int]:

@@ -16,7 +16,7 @@ template <class Config> struct Attend {
   static constexpr int kThreads = (1 + kWarpgroups) * kWarpgroupThreads;
   static constexpr bool kSharesWeights = Config::kColumnGroups > 1;
   static constexpr bool kOverlaps = HOPPER && Format::kParts == 1 && !Config::kSliced && !Config::kValueIsKey;
-  static constexpr int kLoaderRegisters = Format::kParts > 1 ? 88 : kWarpgroups > 2 ? 32 : ALL_ALIGNED ? 56 : 72;
+  static constexpr int kLoaderRegisters = Format::kParts > 1 ? 88 : kWarpgroups > 2 ? 32 : 56;
   static constexpr int kRegisters = ((kWarpgroups > 2 ? 512 : 504) - kLoaderRegisters) / kWarpgroups / 8 * 8;
   using Scores = Accumulator<kKeys>;
   using Weights = Fragments<Format, kKeys>;
