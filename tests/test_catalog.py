@@ -29,9 +29,9 @@ def test_samples_reach_every_kernel_of_their_families():
         (family, header.stem)
         for family, _ in sampled
         for header in (SOURCE_ROOT / family / "kernels").glob("*.cuh")
-        if f"template <class Config> struct {header.stem.title().replace('_', '')} " in header.read_text()
+        if "void run(const Params& p)" in header.read_text()
     }
-    assert written and written <= sampled
+    assert written == sampled
 
 
 def test_names_select_kernels():
