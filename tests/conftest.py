@@ -30,5 +30,5 @@ def _why_no_device() -> str | None:
     try:
         wm.require_device()
     except wm.NoDeviceError as error:
-        return f"no usable GPU: {error}"
+        return str(error)
     return None

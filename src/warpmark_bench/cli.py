@@ -151,8 +151,8 @@ def _find_gpu(required: bool, instead: str) -> gpu.Identity | None:
         wm.require_device()
     except wm.NoDeviceError as error:
         if required:
-            _fail(f"no usable GPU: {error}")
-        _note(f"No usable GPU: {error}\n{instead}")
+            _fail(str(error))
+        _note(f"{error}\n{instead}")
         return None
     return gpu.identity()
 

@@ -41,7 +41,7 @@ def checkout(tmp_path, monkeypatch):
 @pytest.fixture
 def no_gpu(monkeypatch):
     def refuse():
-        raise wm.NoDeviceError("the driver is missing")
+        raise wm.NoDeviceError("no usable GPU: the driver is missing")
 
     monkeypatch.setattr(wm, "require_device", refuse)
 
@@ -121,7 +121,7 @@ def test_bench_without_a_gpu_says_so_first_and_times_nothing(checkout, no_gpu):
     record("Card", "a", 1000, [5e-6, 6e-6])
     result = warpmark("bench", "--output-dir", "out")
     assert result.exit_code == 0
-    assert result.output.startswith("No usable GPU: the driver is missing")
+    assert result.output.startswith("no usable GPU: the driver is missing")
     assert "Kernels compiled for sm_90a" in result.stdout
     assert "Recorded on Card" in result.stdout
     saved = json.loads(Path("out/report.json").read_text())
