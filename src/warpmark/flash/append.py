@@ -4,12 +4,13 @@ from collections.abc import Mapping
 
 from warpmark.flash.index import TARGETS, matrix_view
 from warpmark.flash.problem import pages_by_head, rows_by_head
+from warpmark.flash.work import template_config
 from warpmark.runtime.checks import require, require_float, require_rank, required, result
 from warpmark.runtime.compiler import Kernel
 from warpmark.runtime.device import Gpu
 from warpmark.runtime.params import Int64
 from warpmark.runtime.plan import Plan
-from warpmark.runtime.views import ITEM_BYTES, VECTOR_BYTES, View, divide_up
+from warpmark.runtime.views import View, divide_up
 
 _THREADS = 256
 _CACHE_AXES = "pages,page_size,KH,D"
@@ -26,12 +27,12 @@ class AppendProblem:
         self.gpu, self.rows, self.cache = gpu, rows_by_head(rows), pages_by_head(cache)
 
     def plan(self, targets_shape: tuple[int, int]) -> Plan:
-        _, heads, row_count, depth = self.rows.shape
-        head_vectors = divide_up(depth * ITEM_BYTES[self.rows.dtype], VECTOR_BYTES)
+        _, heads, row_count, _ = self.rows.shape
+        head_vectors = self.rows.row_vectors
         vectors = row_count * heads * head_vectors
         plan = Plan(self.gpu)
         plan.launch(
-            Kernel("flash", "append", _THREADS, 0, (("Element", self.rows.dtype),)),
+            Kernel("flash", "append", _THREADS, 0, template_config(element=self.rows.dtype)),
             divide_up(vectors, _THREADS),
             *(self.rows, self.cache, matrix_view(TARGETS, targets_shape), Int64(vectors), heads, head_vectors),
         )

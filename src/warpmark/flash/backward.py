@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 from math import prod
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 from warpmark.flash.backward_tiling import BackwardTiling, PassTiling, choose_backward_tiling
 from warpmark.flash.work import Attention, new_queue, template_config
 from warpmark.runtime.compiler import Kernel
 from warpmark.runtime.params import Divisor, Int64, Struct, by_rows
 from warpmark.runtime.plan import Plan
-from warpmark.runtime.views import ITEM_BYTES, VECTOR_BYTES, View, divide_up
+from warpmark.runtime.views import View, divide_up
 
 _THREADS = 256
 _DELTA_LANES, _PAGE_LANES = 8, 32
@@ -54,27 +54,23 @@ def dense(plan: Plan, attention: Attention, grads: Gradients, key_range: View | 
 
 def paged(plan: Plan, attention: Attention, grads: Gradients, tiling: BackwardTiling, index: BackwardIndex) -> None:
     def visits(_: PassTiling, slices: int, is_key_pass: bool) -> tuple[Struct, int]:
-        work, copies = (
-            attention.paged_work(slices, index.tables, index.rows, index.items, None),
-            attention.key.shape[1] * slices,
-        )
+        work = attention.paged_work(slices, index.tables, index.rows, index.items, None)
+        copies = attention.key.shape[1] * slices
         if is_key_pass:
             return (work, index.tiles, index.visits, index.slots, index.positions), index.tiles.shape[2] * copies
         return work, index.items.shape[2] * copies
 
     for gradient in filter(_has_elements, (grads.key, grads.key_rope, grads.value)):
-        assert gradient is not None
-        pages, heads, _, columns = gradient.shape
-        row_vectors = divide_up(columns * ITEM_BYTES[gradient.dtype], VECTOR_BYTES)
+        pages, heads = gradient.shape[:2]
         plan.launch(
             Kernel("flash", "zero_unseen", _THREADS, 0, template_config(element=gradient.dtype)),
             divide_up(pages * _PAGE_LANES, _THREADS),
-            *(gradient, index.covered, Divisor(row_vectors), heads * row_vectors, pages),
+            *(gradient, index.covered, Divisor(gradient.row_vectors), heads * gradient.row_vectors, pages),
         )
     _launch(plan, attention, grads, tiling, visits, True)
 
 
-def _has_elements(view: View | None) -> bool:
+def _has_elements(view: View | None) -> TypeGuard[View]:
     return view is not None and view.nbytes > 0
 
 
@@ -105,7 +101,8 @@ def _launch(
     dtype, is_mla = attention.query.dtype, attention.query_rope is not None
     queries = attention.query, attention.query_rope, grads.output
     keys = attention.key, attention.key_rope, attention.value
-    deltas = _row_deltas(plan, attention, grads) if any(grads[2:6]) else None
+    needs_deltas = any((grads.query, grads.query_rope, grads.key, grads.key_rope))
+    deltas = _row_deltas(plan, attention, grads) if needs_deltas else None
     normalisers = _one_for_each_row(plan, attention) if normalises(dtype) else None
     passes = (
         (False, tilings.query_pass, queries, keys, (grads.query, grads.query_rope, None)),

@@ -4,8 +4,8 @@ from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
 
-from warpmark.flash.tiling import PANEL, SMALL_BYTES, operand_bytes
-from warpmark.runtime.device import HOPPER_SHARED_BYTES, Gpu
+from warpmark.flash.tiling import PANEL, operand_bytes
+from warpmark.runtime.device import HOPPER_SHARED_BYTES, SMALL_BYTES, Gpu
 
 _LATENT = 512
 _MOST_STAGES = 3  # the key pass keeps facts for each stage among the small things

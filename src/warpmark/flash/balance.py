@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from warpmark.runtime.views import divide_up
+
 ITEM_COST = 1  # loading the query and storing the result
 MERGE_COST = 2
 _SLOTS_PER_MULTIPROCESSOR = 4
@@ -57,7 +59,7 @@ class Pieces(NamedTuple):
         return Pieces(self.tile[whole], self.begin[whole] + begin, end - begin)
 
     def cut_at(self, limit: int) -> "Pieces":
-        whole, place = expand(np.maximum(-(-self.blocks // limit), 1))
+        whole, place = expand(np.maximum(divide_up(self.blocks, limit), 1))
         begin = place * limit
         return Pieces(self.tile[whole], self.begin[whole] + begin, np.minimum(self.blocks[whole] - begin, limit))
 
@@ -103,7 +105,7 @@ def _cut_late_pieces(pieces: Pieces, copies: int, multiprocessors: int) -> tuple
         counts[late] = cuts
         tile_counts = np.bincount(pieces.tile, counts)
         if tile_counts[tile_counts > 1].sum() <= most_slots(copies, multiprocessors):
-            costs = np.sort((-(-pieces.blocks // counts)).repeat(counts))[::-1] + ITEM_COST
+            costs = np.sort(divide_up(pieces.blocks, counts).repeat(counts))[::-1] + ITEM_COST
             time = _finish_times(costs, copies, multiprocessors).max() + MERGE_COST
             if time < best_time:
                 best_time, best_counts = time, counts
@@ -115,14 +117,14 @@ def _candidates(blocks: np.ndarray, copies: int, multiprocessors: int) -> np.nda
     room = np.maximum(np.array(_ROUNDS_OF_PIECES) * multiprocessors // copies, 1).astype(np.int64)
     # The longest piece is bisected for. Rounding up adds less than one piece to each tile.
     total, longest = int(blocks.sum()), max(int(blocks.max(initial=0)), 1)
-    high = np.clip(-(-total // np.maximum(room - len(blocks) + 1, 1)), 1, longest)
-    low = np.clip(-(-total // room), 1, high)
+    high = np.clip(divide_up(total, np.maximum(room - len(blocks) + 1, 1)), 1, longest)
+    low = np.clip(divide_up(total, room), 1, high)
     while (low < high).any():
         middle = (low + high) // 2
-        fits = (-(-blocks // middle[:, None])).sum(axis=1) <= room
+        fits = divide_up(blocks, middle[:, None]).sum(axis=1) <= room
         low, high = np.where(fits, low, np.minimum(middle + 1, high)), np.where(fits, middle, high)
     limits = np.array(sorted(set(high.tolist()), reverse=True))
-    cuts: np.ndarray = np.maximum(-(-blocks // limits[:, None]), 1)
+    cuts: np.ndarray = np.maximum(divide_up(blocks, limits[:, None]), 1)
     return cuts
 
 

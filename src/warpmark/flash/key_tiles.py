@@ -14,6 +14,7 @@ import numpy as np
 from warpmark.flash.balance import expand, running_order
 from warpmark.flash.page_plan import PagePlan
 from warpmark.flash.work_list import row_order_keys
+from warpmark.runtime.views import divide_up
 
 VISIT_WORDS = 4
 ABSENT = 2**31 - 1  # the position of a slot that a sequence does not have, which no row reaches
@@ -50,7 +51,7 @@ class _Uses(NamedTuple):
 
 def _uses(plan: PagePlan, sequence_rows: np.ndarray) -> _Uses:
     lengths = plan.lengths.astype(np.int64) * (sequence_rows > 0)
-    sequence, entry = expand(-(-lengths // plan.page_size))
+    sequence, entry = expand(divide_up(lengths, plan.page_size))
     page = plan.tables[sequence, entry].astype(np.int64)
     order = np.argsort(page, kind="stable")
     sequence, position = sequence[order], entry[order] * plan.page_size
@@ -89,7 +90,7 @@ def _line_up(
     order = np.lexsort((uses.first_position[first_use], user_set, -users, owner))
     owner, live = owner[order], live[order]
     first_page, pages = _runs(owner)
-    tiles = -(-np.add.reduceat(live, first_page) // key_rows)
+    tiles = divide_up(np.add.reduceat(live, first_page), key_rows)
     before = live.cumsum() - live
     places = np.empty_like(order)
     places[order] = before + ((tiles.cumsum() - tiles) * key_rows - before[first_page]).repeat(pages)
@@ -99,7 +100,7 @@ def _line_up(
 def _visits(uses: _Uses, places: np.ndarray, key_rows: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Returns each visit's tile, sequence and positions, given the place of each use's first slot."""
     ends = places + uses.tokens
-    use, later_tiles = expand(-(-ends // key_rows) - places // key_rows)
+    use, later_tiles = expand(divide_up(ends, key_rows) - places // key_rows)
     place = places[use]
     tile = place // key_rows + later_tiles
     begin = np.maximum(place, tile * key_rows)
@@ -136,7 +137,7 @@ def build_key_tiles(plan: PagePlan, geometry: KeyGeometry) -> KeyTiles:
 
     # Tiles are weighed as if pruned, so that pruning changes nothing else.
     first_visit, visit_count = _runs(tile)
-    steps = np.add.reduceat(-(-(row_count - first_seeing) * group // _STEP_ROWS), first_visit)
+    steps = np.add.reduceat(divide_up((row_count - first_seeing) * group, _STEP_ROWS), first_visit)
     order = running_order(steps, owners, key_heads, multiprocessors)
     tiles = np.stack([first_visit, visit_count], axis=1, dtype=np.int32)
     return KeyTiles(tiles[order], visits, slots[order], positions, covered)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from warpmark.runtime.checks import MAX_EXTENT
+from warpmark.runtime.views import divide_up
 
 
 def count(name: str, value: object, least: int = 0) -> int:
@@ -67,7 +68,7 @@ def checked_rows(given_ids: object, given_positions: object, lengths: np.ndarray
 
 def checked_tables(given: object, lengths: np.ndarray, page_size: int, page_count: int) -> np.ndarray:
     """The result is as wide as the longest sequence needs, and its padding depends on nothing but the lengths."""
-    needed = -(-lengths // np.int32(page_size))
+    needed = divide_up(lengths, np.int32(page_size))
     width = int(needed.max(initial=0))
     tables = _rectangle(given, needed, width)
     is_padding = None

@@ -5,11 +5,10 @@ from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
 
-from warpmark.runtime.device import Gpu
+from warpmark.runtime.device import SMALL_BYTES, Gpu
 from warpmark.runtime.views import divide_up, round_up
 
 PANEL = 64  # columns of a swizzled panel, and rows of a warpgroup
-SMALL_BYTES = 3072  # SharedArena::kSmallBytes
 _MOST_STAGES = 4
 
 

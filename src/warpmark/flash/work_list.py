@@ -10,6 +10,7 @@ import numpy as np
 
 from warpmark.flash.balance import Pieces, choose_pieces, expand, running_order
 from warpmark.flash.page_plan import PagePlan
+from warpmark.runtime.views import divide_up
 
 ENTRY_WORDS = 8
 _MEMORY_BOUND_ROWS = 64  # tiles no taller spend their time reading keys
@@ -62,7 +63,7 @@ def build_work_list(plan: PagePlan, geometry: Geometry, row_count: int) -> WorkL
     sequence_rows = np.bincount(plan.sequence_ids, minlength=len(plan.lengths) + 1)
     sequence_rows[-1] = row_count - plan.row_count
 
-    sequence, tile_index = expand(-(-sequence_rows * group // tile_rows))
+    sequence, tile_index = expand(divide_up(sequence_rows * group, tile_rows))
     first_row = (sequence_rows.cumsum() - sequence_rows)[sequence]
     first_packed = tile_index * tile_rows
     packed_count = np.minimum(sequence_rows[sequence] * group - first_packed, tile_rows)
@@ -74,7 +75,7 @@ def build_work_list(plan: PagePlan, geometry: Geometry, row_count: int) -> WorkL
         shared_end = np.minimum(key_end, positions[first_row + first_packed // group] + 1)
     items = _entries(sequence, first_row, first_packed, packed_count, 0, key_end, shared_end, -1, count=len(sequence))
 
-    blocks = -(-key_end // block_keys)
+    blocks = divide_up(key_end, block_keys)
     is_memory_bound = packed_count[blocks > 0].max(initial=0) <= _MEMORY_BOUND_ROWS
     pieces = choose_pieces(blocks, copies, multiprocessors, is_memory_bound) if may_split else None
     merges = items[:0]

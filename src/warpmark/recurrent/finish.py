@@ -6,7 +6,7 @@ from typing import NamedTuple
 from warpmark.recurrent.variants import plain_kernel
 from warpmark.runtime.params import Int64, Struct
 from warpmark.runtime.plan import Plan
-from warpmark.runtime.views import ITEM_BYTES, VECTOR_BYTES, View, divide_up
+from warpmark.runtime.views import View, divide_up
 
 _THREADS = 256
 _DECAY_SHARES = "decay shares"
@@ -20,8 +20,7 @@ class ArraySum(NamedTuple):
 
     @property
     def vectors(self) -> int:
-        *rows, columns = self.total.shape
-        return prod(rows) * divide_up(columns * ITEM_BYTES[self.total.dtype], VECTOR_BYTES)
+        return prod(self.total.shape[:-1]) * self.total.row_vectors
 
     @property
     def blocks(self) -> int:

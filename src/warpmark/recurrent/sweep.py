@@ -8,7 +8,7 @@ from warpmark.recurrent.finish import ArraySum, decay_shares, partial_target
 from warpmark.recurrent.problem import AVERAGING_RUNS, Gradients, Problem, by_value_rows
 from warpmark.recurrent.scan import Timeline, cut_time, scan, segment_ends
 from warpmark.recurrent.variants import CHUNK, PARTS, tensor_kernel
-from warpmark.runtime.device import Gpu
+from warpmark.runtime.device import SMALL_BYTES, Gpu
 from warpmark.runtime.params import Divisor, Tiled, loaded, stored
 from warpmark.runtime.plan import SAVED, SCRATCH, Plan
 from warpmark.runtime.views import ITEM_BYTES, View, divide_up, round_up
@@ -45,7 +45,7 @@ class Slicing(NamedTuple):
         numbers = CHUNK * (2 * self.depth + width_tiles * self.width) + self.depth * self.width
         staging = 16384 if gpu.is_hopper else 0 if dtype == "float32" else 8192
         landing = _SQUARE**2 * ITEM_BYTES[dtype] if gpu.is_hopper and PARTS[dtype] > 1 else 0
-        return 3072 + staging + landing + 2 * PARTS[dtype] * numbers <= gpu.shared_bytes
+        return SMALL_BYTES + staging + landing + 2 * PARTS[dtype] * numbers <= gpu.shared_bytes
 
 
 class DecayTerms(IntEnum):

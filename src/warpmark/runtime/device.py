@@ -11,6 +11,7 @@ from warpmark.runtime.driver import checked
 # What a block may use on compute capability 8.6, 8.9 and 12.0, the least of the supported GPUs.
 PORTABLE_SHARED_BYTES = 99 * 1024
 HOPPER_SHARED_BYTES = 227 * 1024
+SMALL_BYTES = 3072  # of those, for barriers and tables: SharedArena::kSmallBytes
 
 
 class NoDeviceError(RuntimeError):

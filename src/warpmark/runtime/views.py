@@ -1,14 +1,20 @@
 """Arrays as planning sees them: a layout within a named buffer, with no address yet."""
 
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple, overload
+
+import numpy as np
 
 FLOAT_TYPES = ("float32", "float16", "bfloat16")
 ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "int32": 4}
 VECTOR_BYTES = 16
 
 
-def divide_up(count: int, size: int) -> int:
+@overload
+def divide_up(count: int, size: int) -> int: ...
+@overload
+def divide_up(count: np.ndarray, size: int | np.integer | np.ndarray) -> np.ndarray: ...
+def divide_up(count: Any, size: Any) -> Any:
     return -(-count // size)
 
 
@@ -33,6 +39,11 @@ class View(NamedTuple):
     @property
     def nbytes(self) -> int:
         return prod(self.shape) * ITEM_BYTES[self.dtype]
+
+    @property
+    def row_vectors(self) -> int:
+        """How many 16-byte pieces cover a row."""
+        return divide_up(self.shape[-1] * ITEM_BYTES[self.dtype], VECTOR_BYTES)
 
     @property
     def steps(self) -> tuple[int, ...]:
