@@ -17,8 +17,8 @@ from asv.machine import MachineCollection
 from asv.plugin_manager import plugin_manager
 from asv.util import ProcessError, UserError
 
-from warpmark_bench.project import ProjectError, git
-from warpmark_bench.recorded import load_config, load_run
+from warpmark_bench.project import ProjectError, git, load_config
+from warpmark_bench.recorded import load_run
 
 NO_GPU = "no GPU"
 

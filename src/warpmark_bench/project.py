@@ -1,7 +1,9 @@
 """The checkout that a command is run in."""
 
 import subprocess
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 CONFIG_NAME = "asv.conf.json"
 
@@ -22,11 +24,30 @@ def require_root() -> Path:
     raise ProjectError(f"there is no {CONFIG_NAME} in {Path.cwd()} or above it: run this in a checkout")
 
 
-def git(*arguments: str) -> str:
+def load_config(root: Path) -> Any:
+    from asv.config import Config
+    from asv.util import UserError
+
     try:
-        done = subprocess.run(["git", *arguments], capture_output=True, text=True)
+        return Config.load(str(root / CONFIG_NAME))
+    except (UserError, ValueError) as error:
+        raise ProjectError(f"{root / CONFIG_NAME} is not a valid asv configuration: {error}") from error
+
+
+def git(*arguments: str, cwd: Path | None = None, stdin: str = "") -> str:
+    try:
+        done = subprocess.run(
+            ["git", *arguments], cwd=cwd, input=stdin, capture_output=True, encoding="utf-8", errors="replace"
+        )
     except FileNotFoundError as error:
         raise ProjectError("git is not installed") from error
     if done.returncode:
         raise ProjectError(f"git {' '.join(arguments)} failed: {done.stderr.strip()}")
     return done.stdout.strip()
+
+
+def subjects(root: Path, tips: Iterable[str]) -> dict[str, str]:
+    """The subject of each of these commits that the clone has, and of its ancestors. Parents come first."""
+    options = ("--date-order", "--reverse", "--no-commit-header", "--format=%H %s", "--ignore-missing", "--stdin")
+    lines = git("rev-list", *options, cwd=root, stdin="".join(f"{tip}\n" for tip in tips)).split("\n")
+    return {commit: subject for commit, _, subject in (line.partition(" ") for line in lines if line)}

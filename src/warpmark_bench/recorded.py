@@ -1,87 +1,158 @@
-"""Reads asv's configuration and results. Unlike asv, which skips a bad file with a warning, this refuses it by name."""
+"""The one reader of `results/`. Unlike asv, which skips a bad file with a warning, it refuses the file by name."""
 
 import ast
+import contextlib
+import functools
 import itertools
+import json
 import math
+import re
+from array import array
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
-from asv.config import Config
-from asv.results import Results
-from asv.util import UserError
+from warpmark_bench.project import ProjectError, load_config, subjects
 
-from warpmark_bench.project import CONFIG_NAME, ProjectError
+Key: TypeAlias = tuple[str, ...]  # one value of each parameter, as text without quotes
+Axes: TypeAlias = tuple[tuple[str, ...], ...]  # each parameter's values, as asv writes them: strings have quotes
 
-_INDEX_FILES = ("benchmarks.json", "machine.json")
+_FORMAT_VERSION = 2
+_BENCHMARKS_FILE = "benchmarks.json"
 _TIME_COLUMNS = {"track_device_time": "device_us", "track_call_time": "call_us"}
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    """An asv benchmark, as the suite last declared it."""
+
+    unit: str
+    param_names: tuple[str, ...]
+    axes: Axes
+    version: str | None
+
+
+@dataclass(frozen=True)
+class Result:
+    """What one run found for one benchmark. Only values of one version can be compared."""
+
+    version: str | None
+    values: dict[Key, float | None]  # None has failed; what was skipped is absent
+    samples: dict[Key, Sequence[float]]  # where the run kept any
 
 
 @dataclass(frozen=True)
 class Run:
     """One commit on one GPU model."""
 
+    machine: str
     gpu: str
     commit: str
     commit_date: int  # milliseconds, like `measured_at`
     measured_at: int
-    series: dict[str, dict[tuple[Any, ...], float | None]]  # by parameters; None has failed and NaN was skipped
+    results: dict[str, Result]  # by benchmark
 
 
-def load_config(root: Path) -> Any:
-    try:
-        return Config.load(str(root / CONFIG_NAME))
-    except (UserError, ValueError) as error:
-        raise ProjectError(f"{root / CONFIG_NAME} is not a valid asv configuration: {error}") from error
+@dataclass(frozen=True)
+class Recorded:
+    benchmarks: dict[str, Benchmark]
+    machines: dict[str, list[Run]]  # one run a commit, parents first; commits that the clone lacks lead, by date
+    subjects: dict[str, str]  # by commit, for those that the clone has
+
+
+def load(root: Path, results_dir: Path | None = None) -> Recorded:
+    """Reads the checkout's results, or another folder of them. Of two runs of a commit, the later one counts."""
+    folder = results_dir or root / load_config(root).results_dir
+    paths = [path for path in sorted(folder.rglob("*.json")) if path.name not in (_BENCHMARKS_FILE, "machine.json")]
+    runs = {(run.machine, run.commit): run for run in sorted(map(load_run, paths), key=lambda run: run.measured_at)}
+    known = {}
+    with contextlib.suppress(ProjectError):  # an unpacked archive has results, but no git history
+        known = subjects(root, {commit for _, commit in runs})
+    position = {commit: index for index, commit in enumerate(known)}
+    machines: dict[str, list[Run]] = {}
+    for run in sorted(runs.values(), key=lambda run: (run.machine, position.get(run.commit, -1), run.commit_date)):
+        machines.setdefault(run.machine, []).append(run)
+    return Recorded(_load_benchmarks(folder / _BENCHMARKS_FILE), machines, known)
 
 
 def load_run(path: Path) -> Run:
-    try:
-        results = Results.load(str(path))
+    with _reading(path) as data:
+        if not re.fullmatch(r"[0-9a-f]{40,64}", data["commit_hash"]):
+            raise ValueError("its commit is no hash")
+        rows = {name: dict(zip(data["result_columns"], row, strict=False)) for name, row in data["results"].items()}
         return Run(
-            gpu=results.params.get("gpu", results.params["machine"]),
-            commit=results.commit_hash,
-            commit_date=int(results.date),
-            measured_at=max(filter(None, results.started_at.values()), default=0),
-            series={name: _points(results, name) for name in results.get_all_result_keys()},
+            machine=str(data["params"]["machine"]),
+            gpu=str(data["params"].get("gpu", data["params"]["machine"])),
+            commit=data["commit_hash"],
+            commit_date=int(data["date"]),
+            measured_at=max((int(row.get("started_at") or 0) for row in rows.values()), default=0),
+            results={name: _result(row) for name, row in rows.items()},
         )
-    except (UserError, OSError, ValueError, TypeError, AttributeError, LookupError, SyntaxError) as error:
-        raise ProjectError(f"{path} is truncated or is not an asv result; restore or remove it ({error})") from error
 
 
-def load_runs(results_dir: Path) -> list[Run]:
-    """Oldest commit first."""
-    paths = [path for path in sorted(results_dir.rglob("*.json")) if path.name not in _INDEX_FILES]
-    return sorted(map(load_run, paths), key=lambda run: (run.commit_date, run.measured_at))
+@functools.cache  # all runs share the keys
+def keys(axes: Axes) -> list[Key]:
+    """In asv's order."""
+    labels = [[ast.literal_eval(text) if re.fullmatch(r"'[^']*'", text) else text for text in axis] for axis in axes]
+    return list(itertools.product(*labels))
 
 
 def newest_times(root: Path) -> list[dict[str, Any]]:
     """For each GPU model, the rows of the newest commit that has any time. Older ones never fill its gaps."""
-    newest = {}
-    for run in load_runs(root / load_config(root).results_dir):
-        rows = _time_rows(run)
-        if any(row["device_us"] is not None for row in rows):
-            newest[run.gpu] = rows
-    return [row for gpu in sorted(newest) for row in newest[gpu]]
+    newest = []
+    for runs in load(root).machines.values():
+        timed = (rows for rows in map(_time_rows, reversed(runs)) if any(row["device_us"] for row in rows))
+        newest += next(timed, [])
+    return newest
 
 
-def _points(results: Any, name: str) -> dict[tuple[Any, ...], float | None]:
-    params = results.get_result_params(name)
-    keys = itertools.product(*([ast.literal_eval(text) for text in axis] for axis in params))
-    values = results.get_result_value(name, params)
-    return {key: None if value is None else float(value) for key, value in zip(keys, values, strict=True)}
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[Any]:
+    try:
+        data = json.loads(path.read_bytes())
+        if data.pop("version") != _FORMAT_VERSION:
+            raise ValueError(f"its format is not version {_FORMAT_VERSION}")
+        yield data
+    except (OSError, ValueError, TypeError, AttributeError, LookupError, SyntaxError, OverflowError) as error:
+        raise ProjectError(f"{path} is truncated or is not an asv result; restore or remove it ({error})") from error
+
+
+def _load_benchmarks(path: Path) -> dict[str, Benchmark]:
+    if not path.exists():
+        return {}
+    with _reading(path) as data:
+        return {
+            name: Benchmark(str(entry["unit"]), tuple(entry["param_names"]), _axes(entry), entry.get("version"))
+            for name, entry in data.items()
+        }
+
+
+def _axes(entry: dict[str, Any]) -> Axes:
+    return tuple(map(tuple, entry.get("params") or ()))
+
+
+def _result(row: dict[str, Any]) -> Result:
+    points = keys(_axes(row))
+    values, samples = (
+        zip(points, row.get(name) or [None] * len(points), strict=True) for name in ("result", "samples")
+    )
+    return Result(
+        row.get("version"),
+        {key: value for key, value in values if value is None or not math.isnan(value)},
+        {key: array("d", seconds) for key, seconds in samples if seconds},
+    )
 
 
 def _time_rows(run: Run) -> list[dict[str, Any]]:
     times: dict[tuple[str, str, str], dict[str, float | None]] = {}
-    for name, points in run.series.items():
-        family, *_, method = name.split(".")
-        if method not in _TIME_COLUMNS:
-            continue
-        for (case, pass_name), seconds in points.items():
-            row = times.setdefault((family, case, pass_name), dict.fromkeys(_TIME_COLUMNS.values()))
-            if seconds is not None and math.isfinite(seconds):
-                row[_TIME_COLUMNS[method]] = round(seconds * 1e6, 3)
+    for name, result in run.results.items():
+        family, _, method = name.partition(".")
+        if column := _TIME_COLUMNS.get(method.rpartition(".")[2]):
+            for key, seconds in result.values.items():
+                point = (family, ", ".join(key[:-1]), "".join(key[-1:]))
+                row = times.setdefault(point, dict.fromkeys(_TIME_COLUMNS.values()))
+                row[column] = None if seconds is None else round(seconds * 1e6, 3)
     return [
         {"family": family, "case": case, "pass": pass_name, **row, "gpu": run.gpu, "commit": run.commit}
         for (family, case, pass_name), row in times.items()

@@ -13,8 +13,8 @@ from pathlib import Path
 import pytest
 from virtualenv.seed.wheels.embed import BUNDLE_FOLDER
 
+from warpmark_bench import recorded
 from warpmark_bench.history import Shard, machine_name
-from warpmark_bench.recorded import load_runs
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -78,7 +78,8 @@ class Repository:
         return done.stdout + done.stderr
 
     def series(self):
-        return {run.commit: run.series for run in load_runs(self.path / "results")}
+        runs = [run for runs in recorded.load(self.path).machines.values() for run in runs]
+        return {run.commit: {name: result.values for name, result in run.results.items()} for run in runs}
 
 
 @pytest.fixture
@@ -152,7 +153,7 @@ def test_plain_asv_runs_and_publishes_the_series_that_need_no_gpu(tmp_path):
     series = repository.series()[commit]
     assert 0 < series["kernels.Resources.track_registers"]["recurrent.sweep_forward", "bfloat16"] <= 255
     for skipped in ("recurrent.Passes.track_device_time", "recurrent.SeedCalls.time_call"):
-        assert str(series[skipped]["seed64", "forward"]) == "nan"
+        assert series[skipped] == {}
     site = json.loads((tmp_path / ".asv/html/index.json").read_text())
     assert commit in site["revision_to_hash"].values()
 
