@@ -10,6 +10,7 @@ COMMANDS = (
     "kernels",
     "history",
     "show",
+    "upload",
 )
 
 app = typer.Typer(
