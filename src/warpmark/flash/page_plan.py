@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from warpmark.flash.plan_checks import checked_lengths, checked_rows, checked_tables, count
+from warpmark.flash.tickets import issue_ticket
 
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)
@@ -33,6 +34,8 @@ class PagePlan:
     lengths: np.ndarray
     sequence_ids: np.ndarray
     positions: np.ndarray
+    derived: dict[Hashable, Any]  # what kernel calls have worked out, so that all the layers of a model share it
+    ticket: Any
 
     def __init__(
         self, page_size: int, page_count: int, tables: Any, lengths: Any, sequence_ids: Any, positions: Any
@@ -41,10 +44,14 @@ class PagePlan:
         lengths = checked_lengths(lengths)
         tables = checked_tables(tables, lengths, page_size, page_count)
         sequence_ids, positions = checked_rows(sequence_ids, positions, lengths)
-        vars(self).update(page_size=page_size, page_count=page_count)
+        vars(self).update(page_size=page_size, page_count=page_count, derived={})
         vars(self).update(tables=tables, lengths=lengths, sequence_ids=sequence_ids, positions=positions)
         for array in self._arrays:
             array.flags.writeable = False
+        # A compiled backward pass holds the ticket alone, which keeps a twin after the caller has dropped this plan.
+        twin = object.__new__(PagePlan)
+        vars(twin).update(vars(self))
+        vars(self).update(ticket=issue_ticket(twin))
 
     @property
     def row_count(self) -> int:
@@ -53,11 +60,6 @@ class PagePlan:
     @cached_property
     def most_sequence_rows(self) -> int:
         return int(np.bincount(self.sequence_ids).max(initial=0))
-
-    @cached_property
-    def derived(self) -> dict[Hashable, Any]:
-        """What kernel calls have worked out from the plan, so that all the layers of a model share it."""
-        return {}
 
     @property
     def _arrays(self) -> tuple[np.ndarray, ...]:

@@ -1,12 +1,14 @@
 """A plan at fixed device addresses, which a captured CUDA graph can read step after step."""
 
 import threading
+import weakref
 from contextlib import ExitStack
 
 from warpmark.flash.index import TARGETS, Limits, Part, PartKey, build_part
 from warpmark.flash.page_plan import PagePlan
 from warpmark.flash.plan_checks import count
 from warpmark.flash.targets import require_appendable
+from warpmark.flash.tickets import issue_ticket
 from warpmark.runtime.operation import Placed, enter_context, leave_context
 from warpmark.runtime.upload import Queue, refill, upload
 
@@ -29,6 +31,7 @@ class PlanBuffer:
         self._parts: dict[tuple[int, PartKey], Placed] = {}
         self._latest_queues: dict[int, Queue] = {}
         self._graph_appends = False
+        self.ticket = issue_ticket(weakref.proxy(self))
 
     @property
     def plan(self) -> PagePlan:

@@ -1,0 +1,43 @@
+"""A Saved whose memory the caller holds as an array, as an autograd engine must: it may move or recompute any array."""
+
+from functools import lru_cache
+from typing import Any
+
+from warpmark.recurrent.planning import plan_forward
+from warpmark.runtime.arrays import Array
+from warpmark.runtime.device import on_forget, open_device
+from warpmark.runtime.operation import Saved
+from warpmark.runtime.plan import SAVED
+from warpmark.runtime.views import View
+
+
+class _AnyOrigin:
+    def __eq__(self, other: object) -> bool:
+        return True
+
+
+class Kept(Saved):
+    """Given an address, it serves a backward call on any arrays: the caller vouches for their values."""
+
+    __slots__ = ()
+
+    def __init__(self, address: int = 0) -> None:
+        self._origin, self._address, self._owners = _AnyOrigin(), address, None
+
+    @property
+    def memory(self) -> Array:
+        """The bytes that a forward call left."""
+        owners: Any = self._owners
+        return owners[0]
+
+
+@lru_cache(maxsize=512)
+def kept_bytes(
+    device: int, arrays: tuple[tuple[str, str, tuple[int, ...]], ...], include_current: bool, return_state: bool
+) -> int:
+    """How much a forward call leaves, given each array's name, type and shape. Strides play no part."""
+    views = {name: View.contiguous(name, dtype, shape) for name, dtype, shape in arrays}
+    return plan_forward(open_device(device).gpu, views, True, include_current, return_state).sizes[SAVED]
+
+
+on_forget.append(kept_bytes.cache_clear)
