@@ -1,6 +1,7 @@
 """A mock driver, which queues its copies until told to run and records launches."""
 
 import ctypes
+import functools
 import itertools
 from collections import defaultdict
 from types import SimpleNamespace
@@ -9,7 +10,7 @@ import numpy as np
 from cuda.bindings import driver
 
 import warpmark as wm
-from warpmark.runtime import arrays, operation, upload
+from warpmark.runtime import arrays, operation, pinned, upload
 from warpmark.runtime.device import Device, Gpu
 
 CONTEXT = 7
@@ -83,6 +84,7 @@ class MockGpu:
             "cuThreadExchangeStreamCaptureMode": int,
             "cuStreamCreate": lambda flags: next(self._handles),
             "cuEventCreate": lambda flags: next(self._handles),
+            "cuEventDestroy": int,
             "cuMemAlloc": self.allocate,
             "cuMemHostAlloc": self.allocate,
             "cuMemcpyHtoDAsync": self.copy,
@@ -98,8 +100,8 @@ class MockGpu:
         monkeypatch.setattr(operation, "hold_if_capturing", lambda stream, owner: self.held.append(owner))
         monkeypatch.setattr(operation, "Launcher", self.launcher)
         monkeypatch.setattr(operation, "launch_all", self.launches.append)
-        uploader = upload._Uploader()
-        monkeypatch.setattr(upload, "_uploader", lambda context: uploader)
+        monkeypatch.setattr(upload, "_graph_uploader", functools.cache(lambda context: upload._GraphUploader()))
+        monkeypatch.setattr(pinned, "pool", pinned.Pool())
 
     def words(self, buffer, count, launch=-1):
         return list((ctypes.c_int32 * count).from_address(self.launches[launch][buffer]))
