@@ -16,6 +16,7 @@ from warpmark.recurrent.api import RecurrentGradients, recurrent_attention, recu
 from warpmark.runtime.capture import GraphMemory
 from warpmark.runtime.device import NoDeviceError, require_device
 from warpmark.runtime.operation import Saved
+from warpmark.transfer.api import to_device, to_host
 
 __all__ = [
     "AttentionGradients",
@@ -38,4 +39,6 @@ __all__ = [
     "recurrent_attention",
     "recurrent_attention_backward",
     "require_device",
+    "to_device",
+    "to_host",
 ]

@@ -79,6 +79,7 @@ class MockGpu:
     def install(self, monkeypatch):
         calls = {
             "cuCtxGetCurrent": lambda: CONTEXT,
+            "cuCtxSetCurrent": int,
             "cuStreamIsCapturing": self.capturing.__contains__,
             "cuStreamGetId": int,
             "cuThreadExchangeStreamCaptureMode": int,
@@ -88,6 +89,7 @@ class MockGpu:
             "cuMemAlloc": self.allocate,
             "cuMemHostAlloc": self.allocate,
             "cuMemcpyHtoDAsync": self.copy,
+            "cuMemcpyDtoHAsync": self.copy,
             "cuMemcpy2DAsync": self.copy_rows,
             "cuEventRecord": self.record,
             "cuStreamSynchronize": self.wait,
@@ -95,6 +97,7 @@ class MockGpu:
         for name, call in calls.items():
             monkeypatch.setattr(driver, name, lambda *arguments, call=call: (0, call(*arguments)))
         monkeypatch.setattr(driver, "cuEventQuery", lambda event: (event in self.pending_events,))
+        monkeypatch.setattr(driver, "cuStreamQuery", lambda stream: (stream in self.queued,))
         monkeypatch.setattr(operation, "library_for", lambda array_type: self.library)
         monkeypatch.setattr(operation, "open_device", lambda ordinal: Device(Gpu("sm_90a", 132), None, CONTEXT))
         monkeypatch.setattr(operation, "hold_if_capturing", lambda stream, owner: self.held.append(owner))

@@ -29,7 +29,14 @@ def test_import_loads_no_array_library_and_no_driver():
 
 
 @pytest.mark.parametrize(
-    "call", ["wm.require_device()", "wm.recurrent_attention(x, x)", "wm.recurrent_attention_backward(x, x, x)"]
+    "call",
+    [
+        "wm.require_device()",
+        "wm.recurrent_attention(x, x)",
+        "wm.recurrent_attention_backward(x, x, x)",
+        "wm.to_device(x)",
+        "wm.to_host(x)",
+    ],
 )
 def test_call_without_a_gpu_says_why(call):
     message = output_of(CALL.format(call), CUDA_VISIBLE_DEVICES="")
