@@ -78,3 +78,10 @@ def device_zeros(problem: Problem) -> Inputs:
 
 def far_end(array: cp.ndarray, shape: tuple[int, ...]) -> cp.ndarray:
     return cp.ndarray(shape, array.dtype, array.data + (array.size - math.prod(shape)) * array.itemsize)
+
+
+def ending_with(values: np.ndarray, shape: tuple[int, ...]) -> cp.ndarray:
+    """Zeros, with the values at the far end."""
+    array = cp.zeros(shape, values.dtype)
+    overwrite({"end": far_end(array, values.shape)}, {"end": values})
+    return array
