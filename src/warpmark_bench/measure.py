@@ -7,11 +7,13 @@ from warpmark_bench import gpu
 from warpmark_bench.arrays import Arrays
 from warpmark_bench.errors import Errors, compare
 from warpmark_bench.memory import release_cached_memory, scratch_bytes
-from warpmark_bench.timing import Replay, call_times, device_times, measuring_stream
+from warpmark_bench.timing import Replay, call_times, device_times, measuring_stream, wall_time
 from warpmark_bench.workload import Call, Rival, Workload
 
 DEVICE_SAMPLES = 20
 CALL_SAMPLES = 30
+# A rival this slow is steady, and too slow to feel the others' traces, so it takes few samples after theirs.
+SLOW_SECONDS, SLOW_SAMPLES = 0.01, 10
 # Peers round more than warpmark may, so this only tells whether one computes the same function.
 RIVAL_ERROR_LIMIT = 0.02
 _OURS = "warpmark"
@@ -124,5 +126,7 @@ def _time_pass(
     for name, seconds in device_times(replays, max(samples, DEVICE_SAMPLES), warmup).items():
         timings[name].device = seconds
     result.clocks = gpu.clocks()
-    for name, seconds in call_times(calls, max(samples, CALL_SAMPLES), warmup, lead_in=True).items():
+    slow = {name: calls.pop(name) for name in list(calls) if name != _OURS and wall_time(calls[name]) > SLOW_SECONDS}
+    times = call_times(calls, max(samples, CALL_SAMPLES), warmup, lead_in=True)
+    for name, seconds in (times | call_times(slow, max(samples, SLOW_SAMPLES), warmup=0)).items():
         timings[name].call = seconds

@@ -16,6 +16,7 @@ from warpmark_bench.commands.kernels import TUNED_ARCHITECTURE, compile_kernels
 from warpmark_bench.measure import measure
 from warpmark_bench.profiles import PROFILES, Profile, missing_packages, parse_rival_kinds
 from warpmark_bench.report import Json
+from warpmark_bench.warm_up import warm_up
 from warpmark_bench.workload import Workload
 
 
@@ -85,7 +86,9 @@ def _measure_cases(result: Json, cases: Collection[Workload], settings: Profile,
     kinds = [kind for kind in settings.rival_kinds if kind not in missing]
     with Progress(console=display.new_console(stderr=True), transient=True, auto_refresh=False) as progress:
         # Drawn only between cases: a drawing thread would take the GIL in the middle of timed calls.
-        task = progress.add_task("calibrating", total=len(cases) + 1)
+        task = progress.add_task("compiling", total=len(cases) + 2)
+        warm_up(cases, kinds)
+        progress.update(task, description="calibrating", advance=1, refresh=True)
         calibration = calibrate()
         result["calibration"] = report.calibration_entry(calibration)
         for case in cases:

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 
 from warpmark_bench.arrays import Array, Arrays
@@ -50,7 +49,11 @@ def paged_peers(inputs: Arrays, output: Array, kinds: Collection[str]) -> Iterat
 def attend(back_end: Any, causal: bool, query: Any, key: Any, value: Any) -> Any:
     """The last row sees every key, as in warpmark. `is_causal` alone would align the first ones."""
     rows, length = query.shape[2], key.shape[2]
-    mask = causal_lower_right(rows, length) if causal and 1 < rows < length else None
+    mask = None
+    if causal and 1 < rows < length:
+        from torch.nn.attention.bias import causal_lower_right  # takes seconds, since it imports PyTorch's compiler
+
+        mask = causal_lower_right(rows, length)
     with sdpa_kernel(back_end):
         return scaled_dot_product_attention(
             query, key, value, mask, is_causal=causal and rows == length, enable_gqa=query.shape[1] != key.shape[1]
