@@ -10,6 +10,7 @@ from rich.text import Text
 
 from warpmark_bench.errors import ELEMENTWISE_METRICS
 from warpmark_bench.report import Json
+from warpmark_bench.workloads import back_ends
 from warpmark_bench.workloads.read_back import STATISTICS
 
 # A file or a pipe has no width to fit, and figures must not be folded there.
@@ -36,10 +37,13 @@ def print_report(console: Console, report: Json) -> None:
         console.print(_rivals_table(rivals))
     for family in dict.fromkeys(case["family"] for case in cases):
         console.print(_errors_table([case for case in cases if case["family"] == family]))
+    compared = [case for case in cases if "back_ends" in (case["seed"] or {})]
     for case in cases:
-        if case["seed"]:
+        if case["seed"] and case not in compared:
             seed_tables = _recurrent_seed_tables if case["family"] == "recurrent" else _read_back_tables
             console.print(*seed_tables(case["case"], case["seed"]))
+    if compared:
+        console.print(_back_ends_table(compared, report))
     for case, name, entry in passes:
         if entry["clocks"] and entry["clocks"]["throttled_by"]:
             console.print(f"{case} {name} ran throttled: {', '.join(entry['clocks']['throttled_by'])}", style="yellow")
@@ -121,6 +125,20 @@ def _read_back_tables(case: str, seed: Json) -> list[Table]:
     rows.append(["speed-up", _speedup(seed["speedup"]), "", ""])
     title = f"{case} with read-back: {seed['repetitions']} calls"
     return [_table(title, [""], [f"{statistic} ms" for statistic in STATISTICS], rows)]
+
+
+def _back_ends_table(cases: list[Json], report: Json) -> Table:
+    rows = (
+        [case["case"], name, f"{len(times['samples_ms'])} × {case['seed']['calls_per_sample']}"]
+        + [format(times[key], ".1e" if "variance" in key else ",.3f") for key in back_ends.STATISTICS]
+        + [_speedup(times["mean_ms"] / case["seed"]["back_ends"]["warpmark"]["mean_ms"])]
+        for case in cases
+        for name, times in case["seed"]["back_ends"].items()
+    )
+    commit = f", commit {report['git_hash'][:8]}" if report["git_hash"] else ""
+    title = f"Backend comparison, ms a call: {report['timestamp']}{commit}"
+    statistics = [key.partition("_")[0] for key in back_ends.STATISTICS]
+    return _table(title, ["case", "back end"], ["samples", *statistics, "speed-up"], rows)
 
 
 def _table(title: str, labels: Sequence[str], figures: Sequence[str], rows: Iterable[Sequence[Any]]) -> Table:

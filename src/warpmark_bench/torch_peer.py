@@ -48,7 +48,7 @@ def torch_rival(
         name,
         calls={"forward": forward} | ({} if grad_output is None else {"forward_backward": forward_backward}),
         error=lambda: relative_error(cupy.from_dlpack(forward().float()), expected()),
-        capture=_capture,
+        capture=capture,
     )
 
 
@@ -58,20 +58,38 @@ def deterministic(rival: Rival) -> Rival:
     def forward_backward() -> object:
         # Filling new tensors is a debugging aid that comes with the mode, and would be charged to the peer.
         settings: Any = torch.utils.deterministic
-        before = torch.are_deterministic_algorithms_enabled(), settings.fill_uninitialized_memory
-        torch.use_deterministic_algorithms(True)
+        before = torch.get_deterministic_debug_mode(), settings.fill_uninitialized_memory
+        torch.set_deterministic_debug_mode("error")  # use_deterministic_algorithms would import the compiler too
         settings.fill_uninitialized_memory = False
         try:
             return rival.calls["forward_backward"]()
         finally:
-            torch.use_deterministic_algorithms(before[0])
+            torch.set_deterministic_debug_mode(before[0])
             settings.fill_uninitialized_memory = before[1]
 
     calls = {"forward_backward": forward_backward} if "forward_backward" in rival.calls else {}
     return replace(rival, name=f"{rival.name} deterministic", calls=calls)
 
 
-def _capture(call: Call) -> Call:
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    torch.compiler.reset()  # or later cases would run into the limit on recompiles
+    result: Callable[..., Any] = torch.compile(function, dynamic=False)
+    return result
+
+
+def with_tf32(function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*arguments: Any) -> Any:
+        before = torch.get_float32_matmul_precision()
+        torch.set_float32_matmul_precision("high")
+        try:
+            return function(*arguments)
+        finally:
+            torch.set_float32_matmul_precision(before)
+
+    return call
+
+
+def capture(call: Call) -> Call:
     call()  # a compiled or autotuned function settles only on its second call
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):

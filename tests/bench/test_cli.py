@@ -87,7 +87,7 @@ def test_a_truncated_or_foreign_result_is_named(checkout, content):
     [
         (
             ["bench", "[seed65]"],
-            "no family or case is called '[seed65]'; choose from recurrent, attention, paged, seed64",
+            "no family or case is called '[seed65]'; choose from recurrent, attention, paged, matmul",
         ),
         (["bench", "--peers", "jax"], "baseline, torch, compiled, fla, flashinfer, not 'jax'"),
         (["bench", "--repetitions", "0"], "--repetitions"),

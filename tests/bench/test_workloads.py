@@ -15,7 +15,13 @@ BY_NAME = {case.name: case for case in CASES}
 @pytest.mark.parametrize(
     ("names", "compact", "expected"),
     [
-        ([], True, ["seed64", "seed_f16", "seed_f32", "decode_long", *(case.name for case in SEED_CASES)]),
+        (
+            [],
+            True,
+            ["seed64", "seed_f16", "seed_f32", "decode_long", *(case.name for case in SEED_CASES), "seed_fused_4096"],
+        ),
+        (["backends"], True, ["seed_matmul", "tanh", "add", "multiply", "to_device", "to_host"]),
+        (["transfer"], True, ["to_device", "to_host", "to_device_small", "to_host_small"]),
         (["recurrent"], False, list(BY_NAME)),
         (["bdh", "train"], True, ["train", "bdh"]),
         (["long"], False, ["long"]),

@@ -1,6 +1,6 @@
 """Recurrent attention as PyTorch users run it today: the quadratic form, and flash-linear-attention (FLA)."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from warpmark_bench.arrays import Array, Arrays, to_float64
-from warpmark_bench.torch_peer import running_peers, to_tensor, torch_rival
+from warpmark_bench.torch_peer import compiled, running_peers, to_tensor, torch_rival
 from warpmark_bench.workload import Rival
 
 # Past these, a peer is far from the fastest, and trying it costs minutes or all the memory.
@@ -43,10 +43,9 @@ def _quadratic_peers(tensors: dict[str, Any], context: Array, kinds: Collection[
     batch, heads, length, _ = tensors["query"].shape
     if batch * heads * length**2 > MOST_SCORES:
         return []
-    forms = {"PyTorch": quadratic_form} if "torch" in kinds else {}
+    forms: dict[str, Callable[..., Any]] = {"PyTorch": quadratic_form} if "torch" in kinds else {}
     if "compiled" in kinds:
-        torch.compiler.reset()  # or later cases would run into the limit on recompiles
-        forms["torch.compile"] = torch.compile(quadratic_form, dynamic=False)
+        forms["torch.compile"] = compiled(quadratic_form)
     arguments = [tensors.get(name) for name in ("query", "value", "state", "decay")]
     return [
         torch_rival(name, form, arguments, tensors["grad_context"], lambda: context) for name, form in forms.items()
