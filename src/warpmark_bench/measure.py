@@ -7,13 +7,12 @@ from warpmark_bench import gpu
 from warpmark_bench.arrays import Arrays
 from warpmark_bench.errors import Errors, compare
 from warpmark_bench.memory import release_cached_memory, scratch_bytes
+from warpmark_bench.profiles import PROFILES, Profile
 from warpmark_bench.timing import Replay, call_times, device_times, measuring_stream, wall_time
 from warpmark_bench.workload import Call, Rival, Workload
 
-DEVICE_SAMPLES = 20
-CALL_SAMPLES = 30
-# A rival this slow is steady, and too slow to feel the others' traces, so it takes few samples after theirs.
-SLOW_SECONDS, SLOW_SAMPLES = 0.01, 10
+# A rival this slow does not feel the others' traces, so it takes a third of the samples, after theirs.
+SLOW_SECONDS = 0.01
 # Peers round more than warpmark may, so this only tells whether one computes the same function.
 RIVAL_ERROR_LIMIT = 0.02
 _OURS = "warpmark"
@@ -51,10 +50,9 @@ class CaseResult:
     differing_bits: int | None = None
 
 
-def measure(workload: Workload, rival_kinds: Collection[str] = (), warmup: int = 2, samples: int = 0) -> CaseResult:
-    """`samples` can raise the number of samples above the usual, and never lowers it."""
+def measure(workload: Workload, rival_kinds: Collection[str] = (), profile: Profile = PROFILES["full"]) -> CaseResult:
     with measuring_stream():
-        result = _measure_case(workload, rival_kinds, warmup, samples)
+        result = _measure_case(workload, rival_kinds, profile)
         release_cached_memory()
     return result
 
@@ -69,7 +67,7 @@ def check(workload: Workload) -> CaseResult:
         return CaseResult(workload, compare(results, workload.reference(inputs)))
 
 
-def _measure_case(workload: Workload, rival_kinds: Collection[str], warmup: int, samples: int) -> CaseResult:
+def _measure_case(workload: Workload, rival_kinds: Collection[str], profile: Profile) -> CaseResult:
     inputs = workload.inputs()
     reference = workload.reference(inputs)
     result = CaseResult(workload, compare(workload.untimed_results(inputs), reference))
@@ -84,7 +82,7 @@ def _measure_case(workload: Workload, rival_kinds: Collection[str], warmup: int,
             result.errors |= errors
             measured.timing.failure = workload.describe_failure(errors, inputs, reference) or untimed_failure
             if measured.timing.failure is None:
-                _time_pass(measured, call, replay, rivals, pass_name, warmup, samples)
+                _time_pass(measured, call, replay, rivals, pass_name, profile)
             del replay
     return result
 
@@ -103,8 +101,7 @@ def _time_pass(
     replay: Call | None,
     rivals: list[Rival],
     pass_name: str,
-    warmup: int,
-    samples: int,
+    profile: Profile,
 ) -> None:
     calls: dict[str, Call] = {_OURS: call}
     replays = {_OURS: replay} if replay else {}
@@ -123,10 +120,11 @@ def _time_pass(
         else:
             calls[rival.name], timings[rival.name] = rival.calls[pass_name], outcome.timing
 
-    for name, seconds in device_times(replays, max(samples, DEVICE_SAMPLES), warmup).items():
+    warmup, least = profile.warmup, profile.repetitions
+    for name, seconds in device_times(replays, max(least, profile.device_samples), warmup).items():
         timings[name].device = seconds
     result.clocks = gpu.clocks()
     slow = {name: calls.pop(name) for name in list(calls) if name != _OURS and wall_time(calls[name]) > SLOW_SECONDS}
-    times = call_times(calls, max(samples, CALL_SAMPLES), warmup, lead_in=True)
-    for name, seconds in (times | call_times(slow, max(samples, SLOW_SAMPLES), warmup=0)).items():
+    times = call_times(calls, max(least, profile.call_samples), warmup, lead_in=True)
+    for name, seconds in (times | call_times(slow, max(least, profile.call_samples // 3), warmup=0)).items():
         timings[name].call = seconds

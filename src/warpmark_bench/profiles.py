@@ -17,14 +17,22 @@ RIVAL_KINDS = {
 @dataclass(frozen=True)
 class Profile:
     warmup: int
-    repetitions: int
+    repetitions: int  # of a seed workload, and the least for any other time
+    device_samples: int
+    call_samples: int
     rival_kinds: tuple[str, ...]
 
 
 # FLA, FlashInfer and torch.compile each compile for minutes.
 PROFILES = {
-    "compact": Profile(warmup=1, repetitions=3, rival_kinds=("baseline", "torch")),
-    "full": Profile(warmup=2, repetitions=5, rival_kinds=("baseline", "torch", "fla", "flashinfer")),
+    "compact": Profile(warmup=1, repetitions=3, device_samples=10, call_samples=10, rival_kinds=("baseline", "torch")),
+    "full": Profile(
+        warmup=2,
+        repetitions=5,
+        device_samples=20,
+        call_samples=30,
+        rival_kinds=("baseline", "torch", "fla", "flashinfer"),
+    ),
 }
 
 

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 from warpmark_bench.cli import app
 from warpmark_bench.errors import ELEMENTWISE_METRICS
-from warpmark_bench.measure import CALL_SAMPLES, DEVICE_SAMPLES, measure
+from warpmark_bench.measure import measure
 from warpmark_bench.timing import call_times
 from warpmark_bench.workload import Cost, Rival, Workload
 
@@ -62,10 +62,10 @@ class Uncaptured(Quadrupling):
 
 def test_a_right_result_is_timed_beside_its_right_rivals():
     forward = measure(Quadrupling("toy", "toy", "float32", False)).passes["forward"]
-    assert (len(forward.timing.device), len(forward.timing.call)) == (DEVICE_SAMPLES, CALL_SAMPLES)
+    assert (len(forward.timing.device), len(forward.timing.call)) == (20, 30)
     assert forward.scratch_bytes == 4 * SIZE
     samples = {name: len(rival.timing.call) for name, rival in forward.rivals.items()}
-    assert samples == {"right": CALL_SAMPLES, "wrong": 0, "crashing": 0}
+    assert samples == {"right": 30, "wrong": 0, "crashing": 0}
 
 
 @pytest.mark.parametrize(("kind", "factor"), [(Quadrupling, 2.0001), (Quadrupling, float("nan")), (Uncaptured, 2.0)])

@@ -96,7 +96,7 @@ def _measure_cases(result: Json, cases: Collection[Workload], settings: Profile,
             if not case.is_implemented():
                 note(f"Leaving out {case.name}, whose operation this warpmark lacks.")
                 continue
-            measured = measure(case, kinds, settings.warmup, settings.repetitions)
+            measured = measure(case, kinds, settings)
             seed_figures = case.seed_figures(settings.warmup, settings.repetitions) if "baseline" in kinds else None
             result["cases"].append(report.case_entry(measured, calibration, seed_figures))
             if output_dir:  # after every case, so that a crash keeps the finished ones
