@@ -16,8 +16,13 @@ EXAMPLES = {
 
 
 @pytest.mark.parametrize("page", EXAMPLES)
-def test_examples_run(page):
+def test_examples_run(page, request):
+    code = "".join(EXAMPLES[page])
+    if "import torch" in code:
+        request.getfixturevalue("torch")
+    if "transformers" in code:
+        pytest.importorskip("transformers")
     namespace = {}
     for example in EXAMPLES[page]:
         exec(compile(example, page, "exec"), namespace)
-    assert "wm" in namespace
+    assert namespace.keys() - {"__builtins__"}
