@@ -5,9 +5,11 @@ from typing import NamedTuple
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import warpmark as wm
 import warpmark.torch as wt
+from warpmark_bench.errors import allowed_error
 
 WIDTH = 16  # one for all, since each width is another kernel to build
 
@@ -160,3 +162,25 @@ def error_of(tensor, exact):
     """The relative error. Infinities must be equal, and so must all of a result that is zero."""
     difference = torch.where(tensor == exact, 0, tensor.double() - exact)
     return float(difference.norm() / exact.nan_to_num(neginf=0).norm().clamp(min=1e-300))
+
+
+def assert_follows_formula(case, inputs, through=slice(None)):
+    ours = both_passes(case.ours, inputs, plan_of(), through)
+    plain = both_passes(case.formula, inputs, plan_of(), through)
+    exact = both_passes(case.formula, in_float64(inputs), plan_of(), through)
+    for our, plains, exacts in zip(ours, plain, exact, strict=True):
+        assert (our.shape, our.dtype) == (plains.shape, plains.dtype)
+        assert error_of(our, exacts) <= allowed_error("float32", error_of(plains, exacts))
+
+
+class Recorder(TorchDispatchMode):
+    """Lists the calls of warpmark's operators, each with its arguments."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operator, types, arguments=(), options=None):
+        if operator.namespace == "warpmark":
+            self.calls.append((operator, arguments))
+        return operator(*arguments, **options or {})

@@ -10,17 +10,15 @@ from torch.utils.checkpoint import checkpoint
 
 import warpmark as wm
 import warpmark.torch as wt
-from tests.pytorch.cases import CASES, WIDTH, assert_same_bits, both_passes, each_case, error_of, in_float64, plan_of
-from warpmark_bench.errors import allowed_error
-
-
-def assert_follows_formula(case, inputs, through=slice(None)):
-    ours = both_passes(case.ours, inputs, plan_of(), through)
-    plain = both_passes(case.formula, inputs, plan_of(), through)
-    exact = both_passes(case.formula, in_float64(inputs), plan_of(), through)
-    for our, plains, exacts in zip(ours, plain, exact, strict=True):
-        assert (our.shape, our.dtype) == (plains.shape, plains.dtype)
-        assert error_of(our, exacts) <= allowed_error("float32", error_of(plains, exacts))
+from tests.pytorch.cases import (
+    CASES,
+    WIDTH,
+    assert_follows_formula,
+    assert_same_bits,
+    both_passes,
+    each_case,
+    plan_of,
+)
 
 
 @each_case

@@ -3,13 +3,12 @@
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 import warpmark as wm
 import warpmark.torch as wt
-from tests.pytorch.cases import CASES, assert_same_bits, both_passes, each_case, plan_of
+from tests.pytorch.cases import CASES, Recorder, assert_same_bits, both_passes, each_case, plan_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
 
@@ -20,17 +19,6 @@ def backend(device):
     return CompileCounterWithBackend("inductor" if device == "cuda" else "aot_eager")
 
 
-class Recorder(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.calls = {}
-
-    def __torch_dispatch__(self, operator, types, arguments=(), options=None):
-        if operator.namespace == "warpmark":
-            self.calls.setdefault(operator, arguments)
-        return operator(*arguments, **options or {})
-
-
 @each_case
 def test_opcheck(device, case):
     inputs, plan = case.inputs(device), plan_of()
@@ -38,8 +26,8 @@ def test_opcheck(device, case):
         both_passes(case.ours, inputs, plan)
         with torch.no_grad():
             case.ours(*(tensor.detach() for tensor in inputs), plan)
-    assert len(recorder.calls) >= 2
-    for operator, arguments in recorder.calls.items():
+    assert len(recorder.calls) >= 3
+    for operator, arguments in dict(reversed(recorder.calls)).items():
         is_differentiable = not operator.name().endswith(("_backward", "_"))
         torch.library.opcheck(
             operator,
