@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from warpmark_bench.workload import Workload
 
 # Each is a module here that lists its `CASES`.
-FAMILIES = ("recurrent", "attention", "paged", "matmul", "elementwise", "transfer")
+FAMILIES = ("recurrent", "attention", "paged", "matmul", "elementwise", "transfer", "pytorch")
 BACKEND_COMPARISON = "backends"
 
 
