@@ -126,3 +126,14 @@ def test_bench_reports_every_figure_of_the_seed_workload(tmp_path):
         assert metrics == dict.fromkeys(("query", "value", "state", "decay"), ELEMENTWISE_METRICS)
     for entry in case["passes"].values():
         assert {rival["failure"] for rival in entry["rivals"].values()} == {None}
+
+
+@pytest.mark.parametrize(("name", "calls_per_sample"), [("seed_matmul", 3), ("to_device", 10)])
+def test_bench_reports_the_backend_comparison(tmp_path, name, calls_per_sample):
+    result = CliRunner().invoke(app, ["bench", name, "--output-dir", str(tmp_path)], catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    (case,) = json.loads((tmp_path / "report.json").read_text())["cases"]
+    assert case["seed"]["calls_per_sample"] == calls_per_sample
+    assert {"warpmark", "CuPy", "NumPy"} <= case["seed"]["back_ends"].keys()
+    assert {len(times["samples_ms"]) for times in case["seed"]["back_ends"].values()} == {10}
+    assert {rival["failure"] for rival in case["passes"]["forward"]["rivals"].values()} == {None}

@@ -8,6 +8,7 @@ import pytest
 from warpmark_bench import display, gpu, report
 from warpmark_bench.calibration import Calibration
 from warpmark_bench.measure import CaseResult, PassResult, RivalResult, Timing
+from warpmark_bench.workloads import back_ends
 from warpmark_bench.workloads.recurrent import CASES
 
 CLOCKS = gpu.Clocks(1980, 2619, ["sw_power_cap"])
@@ -65,6 +66,17 @@ def test_the_tables_show_names_as_text(result, capsys):
     printed = capsys.readouterr().out
     for text in ("Card [bold]", "[/case]", "[red]broken", "OutOfMemoryError: [/x]", "4.00×", "sw_power_cap", "nan"):
         assert text in printed
+
+
+def test_the_backend_comparison_shows_its_statistics_with_the_time_and_commit(result, capsys):
+    times = {"warpmark": back_ends.summary([1.0, 2.0, 6.0]), "NumPy": back_ends.summary([30.0, 30.0, 30.0])}
+    result["cases"][0]["seed"] = {"calls_per_sample": 10, "failure": None, "back_ends": times}
+    display.print_report(display.new_console(), json.loads(report.to_json(result | {"git_hash": "ab" * 20})))
+    printed = " ".join(capsys.readouterr().out.split())
+    assert f"{result['timestamp']}, commit abababab" in printed
+    assert "samples mean variance median min max speed-up" in printed
+    assert "warpmark 3 × 10 3.000 7.0e+00 2.000 1.000 6.000 1.00×" in printed
+    assert "NumPy 3 × 10 30.000 0.0e+00 30.000 30.000 30.000 10.00×" in printed
 
 
 def test_idling_is_not_throttling():

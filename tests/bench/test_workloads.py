@@ -59,3 +59,14 @@ def test_the_quadratic_peer_computes_the_same_function(has_state_and_decay):
     arrays += [normal((2, 3, 4, 5)), np.array([0.5, 0.9, 1.0])] if has_state_and_decay else [None, None]
     context = quadratic_form(*(None if array is None else torch.from_numpy(array) for array in arrays))
     assert relative_error(context.numpy(), reference(*arrays)["context"]) < 1e-12
+
+
+def test_the_cost_of_a_fused_product():
+    (case,) = workloads.select(["fused_1024_f32"], compact=True)
+    assert case.cost("forward") == Cost(4 * (3 * 256 * 1024**2 + 1024), 3 * 2 * 256 * 1024**3)
+
+
+def test_a_transfer_must_be_exact():
+    (case,) = workloads.select(["to_host"], compact=True)
+    assert case.describe_failure({"result": {"relative": 0.0}}, {}, {}) is None
+    assert "wrong result" in case.describe_failure({"result": {"relative": 1e-12}}, {}, {})
