@@ -17,6 +17,7 @@ from warpmark.runtime.driver import checked
 LIMIT_BYTES = 1 << 30
 _SMALLEST_SLAB_BYTES = 1 << 20
 _SMALLEST_BLOCK_BYTES = 4096
+_UNTIMED = int(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING)
 
 
 def block_bytes(nbytes: int) -> int:
@@ -25,6 +26,8 @@ def block_bytes(nbytes: int) -> int:
 
 class _Lease:
     """The base of a block's array and so of all its views. The block is free once the last of them is gone."""
+
+    __slots__ = ("__array_interface__", "_block", "_returned")
 
     def __init__(self, address: int, nbytes: int, block: tuple[int, int], returned: deque[tuple[int, int]]) -> None:
         self.__array_interface__ = {"version": 3, "typestr": "|u1", "shape": (nbytes,), "data": (address, False)}
@@ -57,8 +60,8 @@ class Pool:
             while self._in_flight and _has_ended(self._in_flight[0][0]):
                 self._in_flight.popleft()
             number = self._split_off(size, most_used)
-            if not number:  # the oldest copy may be on a slow stream, ahead of many that have ended
-                self._in_flight = deque(copy for copy in self._in_flight if not _has_ended(copy[0]))
+            if not number:
+                self._gather()
                 number = self._split_off(size, most_used)
             if not number and self._used_bytes + size <= most_used:
                 self._grow(size)
@@ -70,14 +73,13 @@ class Pool:
 
     def hold(self, block: np.ndarray, stream: Any) -> None:
         """Keeps a block from reuse until the stream has done what is queued on it now."""
-        event = checked(driver.cuEventCreate(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+        event = checked(driver.cuEventCreate(_UNTIMED))
         checked(driver.cuEventRecord(event, stream))
         with self._lock:
             self._in_flight.append((event, block))
 
     def _split_off(self, size: int, most_used: float) -> int | None:
-        while self._returned:
-            self._merge(*self._returned.popleft())
+        self._take_back()
         found = size
         while found < LIMIT_BYTES and not self._free[found]:
             found *= 2
@@ -90,12 +92,22 @@ class Pool:
         self._used_bytes += size
         return number
 
-    def _merge(self, number: int, size: int) -> None:
-        self._used_bytes -= size
-        while number ^ size in self._free[size]:
-            self._free[size].remove(number ^ size)
-            number, size = number & ~size, 2 * size
-        self._free[size].add(number)
+    def _take_back(self) -> None:
+        while self._returned:
+            number, size = self._returned.popleft()
+            self._free[size].add(number)
+            self._used_bytes -= size
+
+    def _gather(self) -> None:
+        """Finds all that is free, and merges it. Only a request that fails pays for this, since sizes mostly recur."""
+        self._in_flight = deque(copy for copy in self._in_flight if not _has_ended(copy[0]))
+        self._take_back()
+        size = _SMALLEST_BLOCK_BYTES
+        while size < LIMIT_BYTES:
+            halves = {number for number in self._free[size] if number ^ size in self._free[size]}
+            self._free[size] -= halves
+            self._free[2 * size] |= {number & ~size for number in halves}
+            size *= 2
 
     def _grow(self, size: int) -> None:
         size = max(size, _SMALLEST_SLAB_BYTES)
