@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from importlib.util import find_spec
+from pathlib import Path
 
 # The packages that each kind of rival needs.
 RIVAL_KINDS = {
@@ -45,5 +46,13 @@ def parse_rival_kinds(text: str) -> tuple[str, ...]:
 
 def missing_packages(kinds: Iterable[str]) -> dict[str, list[str]]:
     """The kinds that cannot run here, with the packages that they lack."""
-    missing = {kind: [package for package in RIVAL_KINDS[kind] if not find_spec(package)] for kind in kinds}
+    missing = {kind: [package for package in RIVAL_KINDS[kind] if not _is_usable(package)] for kind in kinds}
     return {kind: packages for kind, packages in missing.items() if packages}
+
+
+def _is_usable(package: str) -> bool:
+    """A PyTorch for the CPU alone is of no use. Importing it to ask would take seconds."""
+    spec = find_spec(package)
+    if spec and package == "torch":
+        return (Path(str(spec.origin)).parent / "lib" / "libtorch_cuda.so").exists()
+    return spec is not None

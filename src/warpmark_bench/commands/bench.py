@@ -82,7 +82,7 @@ def _adjusted(profile: Profile, peers: str | None, warmup: int | None, repetitio
 def _measure_cases(result: Json, cases: Collection[Workload], settings: Profile, output_dir: Path | None) -> None:
     missing = missing_packages(settings.rival_kinds)
     for kind, packages in missing.items():
-        note(f"Leaving out the {kind} peers, which need {' and '.join(packages)}.")
+        note(f"Leaving out the {kind} peers, which need {' and '.join(packages)} for CUDA.")
     kinds = [kind for kind in settings.rival_kinds if kind not in missing]
     with Progress(console=display.new_console(stderr=True), transient=True, auto_refresh=False) as progress:
         # Drawn only between cases: a drawing thread would take the GIL in the middle of timed calls.
