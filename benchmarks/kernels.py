@@ -19,6 +19,8 @@ KERNELS = {
         "finish",
     ],
     "flash": ["attend", "merge", "reset_queue", "append", "gradient", "latent_gradient", "row_deltas", "zero_unseen"],
+    "product": ["native_product", "split_product", "direct_product", "sum_pieces"],
+    "elementwise": ["map"],
 }
 FIELDS = ("registers", "spill_bytes", "shared_bytes")
 

@@ -3,7 +3,9 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from warpmark.elementwise import samples as elementwise_samples
 from warpmark.flash import samples as flash_samples
+from warpmark.product import samples as product_samples
 from warpmark.recurrent import samples as recurrent_samples
 from warpmark.runtime.compiler import Kernel, compile_kernels
 from warpmark.runtime.device import Gpu
@@ -30,7 +32,7 @@ def sample_kernels(gpu: Gpu) -> list[tuple[str, Kernel]]:
     """The variants that typical problems of each input type reach."""
     reached = (
         (dtype, launch.kernel)
-        for family in (recurrent_samples, flash_samples)
+        for family in (recurrent_samples, flash_samples, product_samples, elementwise_samples)
         for dtype in FLOAT_TYPES
         for plan in family.sample_plans(gpu, dtype)
         for launch in plan.launches

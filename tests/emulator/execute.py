@@ -92,7 +92,8 @@ def execute(plan, arrays, kept):
     for view in filter(None, plan.results):
         if view.buffer not in arrays:
             dtype = getattr(ml_dtypes, view.dtype, view.dtype)
-            arrays[view.buffer] = memory.allocate(view.nbytes).view(dtype).reshape(view.shape)
+            strides = [stride * np.dtype(dtype).itemsize for stride in view.strides]
+            arrays[view.buffer] = np.ndarray(view.shape, dtype, memory.allocate(view.nbytes), strides=strides)
     for buffer, size in plan.sizes.items():
         arrays[buffer] = memory.allocate(size)
         if buffer not in plan.call_buffers()[0]:

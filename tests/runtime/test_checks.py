@@ -16,7 +16,7 @@ def check_overlap(outputs, inputs):
     addresses = {name: array.ctypes.data for name, array in (outputs | inputs).items()}
     views = ([view_of(name, array) for name, array in arrays.items()] for arrays in (outputs, inputs))
     try:
-        require_disjoint(*views, addresses, {"new": "state"})
+        require_disjoint(*views, addresses, [("new", "state")])
     except ValueError as error:
         return str(error)
     return None

@@ -4,9 +4,8 @@ from collections.abc import Mapping
 
 from warpmark.flash.index import TARGETS, matrix_view
 from warpmark.flash.problem import pages_by_head, rows_by_head
-from warpmark.flash.work import template_config
 from warpmark.runtime.checks import require, require_float, require_rank, required, result
-from warpmark.runtime.compiler import Kernel
+from warpmark.runtime.compiler import Kernel, template_config
 from warpmark.runtime.device import Gpu
 from warpmark.runtime.params import Int64
 from warpmark.runtime.plan import Plan

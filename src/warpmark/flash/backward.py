@@ -5,8 +5,8 @@ from math import prod
 from typing import NamedTuple, TypeGuard
 
 from warpmark.flash.backward_tiling import BackwardTiling, PassTiling, choose_backward_tiling
-from warpmark.flash.work import Attention, new_queue, template_config
-from warpmark.runtime.compiler import Kernel
+from warpmark.flash.work import Attention, new_queue
+from warpmark.runtime.compiler import Kernel, template_config
 from warpmark.runtime.params import Divisor, Int64, Struct, by_rows
 from warpmark.runtime.plan import Plan
 from warpmark.runtime.views import View, divide_up

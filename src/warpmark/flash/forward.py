@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from warpmark.flash.balance import ITEM_COST, MERGE_COST
 from warpmark.flash.tiling import Tiling, choose_tiling
-from warpmark.flash.work import Attention, new_queue, template_config
-from warpmark.runtime.compiler import Kernel
+from warpmark.flash.work import Attention, new_queue
+from warpmark.runtime.compiler import Kernel, template_config
 from warpmark.runtime.params import Divisor, Struct, by_rows, loaded
 from warpmark.runtime.plan import Plan
 from warpmark.runtime.views import ITEM_BYTES, VECTOR_BYTES, View, divide_up

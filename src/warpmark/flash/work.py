@@ -68,10 +68,3 @@ def new_queue(plan: Plan) -> View:
     queue = plan.allocate("int32", (1, 1, 1, 1))
     plan.launch(Kernel("flash", "reset_queue", 32, 0, ()), 1, queue)
     return queue
-
-
-def template_config(**fields: str | int) -> tuple[tuple[str, str | int], ...]:
-    """Names constants as the kernels do: `key_stages` becomes `kKeyStages`, and the type `element` `Element`."""
-    return tuple(
-        ("k" * isinstance(value, int) + name.title().replace("_", ""), value) for name, value in fields.items()
-    )

@@ -26,7 +26,7 @@ _forward = Operation(
     planning.plan_forward,
     forward_inputs=len(_INPUTS),
     fills_saved=True,
-    in_place={planning.FORWARD_OUTPUTS[1]: "state"},
+    in_place=[(planning.FORWARD_OUTPUTS[1], "state")],
 )
 _backward = Operation(
     (*_INPUTS, "grad_context", "grad_state"),

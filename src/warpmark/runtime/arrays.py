@@ -31,6 +31,10 @@ class Library(ABC):
         """Returns a new array and its address."""
 
     @abstractmethod
+    def restrided(self, array: Array, strides: tuple[int, ...]) -> Array:
+        """The same memory with other strides, which count elements."""
+
+    @abstractmethod
     def scratch(self, nbytes: int, device: int, stream: int) -> tuple[object, int]:
         """Returns an owner and an address. Dropping the owner frees the memory in the stream's order."""
 
@@ -86,6 +90,9 @@ class CuPy(Library):
         array = self.array_type(shape, self._dtypes[dtype])
         return array, array.data.ptr
 
+    def restrided(self, array: Array, strides: tuple[int, ...]) -> Array:
+        return self.array_type(array.shape, array.dtype, array.data, tuple(step * array.itemsize for step in strides))
+
     def scratch(self, nbytes: int, device: int, stream: int) -> tuple[object, int]:
         memory = self._cupy.cuda.alloc(nbytes)
         hold_if_capturing(stream, memory)
@@ -121,6 +128,9 @@ class PyTorch(Library):
     def empty(self, shape: tuple[int, ...], dtype: str, device: int) -> tuple[Array, int]:
         tensor = self._torch.empty(shape, dtype=getattr(self._torch, dtype), device=device)
         return tensor, tensor.data_ptr()
+
+    def restrided(self, array: Array, strides: tuple[int, ...]) -> Array:
+        return array.as_strided_(array.shape, strides)
 
     def scratch(self, nbytes: int, device: int, stream: int) -> tuple[object, int]:
         return self.empty((nbytes,), "uint8", device)

@@ -7,6 +7,8 @@ only posts a semaphore, and a later call frees what has been posted.
 
 import ctypes
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar, Token
 from typing import Any, Self
 
@@ -42,8 +44,22 @@ class GraphMemory:
         _callers_owners.reset(self._entries.pop())
 
 
+@contextmanager
+def outside_captures() -> Iterator[None]:
+    """A capture in any thread forbids allocating and polling, unless a thread declares that they are no part of it."""
+    mode = checked(driver.cuThreadExchangeStreamCaptureMode(driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
+    try:
+        yield
+    finally:
+        checked(driver.cuThreadExchangeStreamCaptureMode(mode))
+
+
+def is_capturing(stream: int) -> bool:
+    return bool(stream and checked(driver.cuStreamIsCapturing(stream)))
+
+
 def hold_if_capturing(stream: int, owner: object) -> None:
-    if not stream or not checked(driver.cuStreamIsCapturing(stream)):
+    if not is_capturing(stream):
         return
     if (owners := _callers_owners.get()) is not None:
         owners.append(owner)

@@ -8,6 +8,7 @@ import numpy as np
 from warpmark.runtime.views import FLOAT_TYPES, ITEM_BYTES, View
 
 MAX_EXTENT = 2**31 - 2**16  # kernels count along one dimension in 32 bits, and look a tile past its end
+InPlace = Collection[tuple[str, str]]  # outputs, each with an input that it may replace
 
 
 def required(views: Mapping[str, View], name: str) -> View:
@@ -21,6 +22,11 @@ def require_float(view: View) -> None:
         raise TypeError(f"{view.buffer} has type {view.dtype}; expected float32, float16 or bfloat16")
 
 
+def require_type(view: View, dtype: str) -> None:
+    if view.dtype != dtype:
+        raise TypeError(f"{view.buffer} has type {view.dtype}; expected {dtype}")
+
+
 def require_rank(view: View, axes: str) -> None:
     if len(view.shape) != len(axes.split(",")):
         raise ValueError(f"{view.buffer} has shape {view.shape}; expected [{axes}]")
@@ -32,8 +38,7 @@ def require(view: View | None, dtype: str, axes: str, *shapes: tuple[int, ...]) 
     """An array that was given must have this type and one of these shapes."""
     if view is None:
         return
-    if view.dtype != dtype:
-        raise TypeError(f"{view.buffer} has type {view.dtype}; expected {dtype}")
+    require_type(view, dtype)
     if view.shape not in shapes:
         expected = " or ".join(map(str, dict.fromkeys(shapes)))
         raise ValueError(f"{view.buffer} has shape {view.shape}; expected [{axes}] = {expected}")
@@ -58,6 +63,11 @@ def output_buffers(out: object, count: int) -> tuple[object, ...]:
     if len(buffers) > count:
         raise ValueError(f"out has {len(buffers)} entries; expected at most {count}, in the order of the results")
     return buffers + (None,) * (count - len(buffers))
+
+
+def output_buffer(out: object) -> object:
+    """`out=` of a function with one result."""
+    return out if out is None else output_buffers(out, 1)[0]
 
 
 def needed_gradients(need: Iterable[str] | None, names: Sequence[str]) -> frozenset[str]:
@@ -98,13 +108,13 @@ def _stand_in(view: View, address: int) -> np.ndarray:
 
 
 def require_disjoint(
-    outputs: Sequence[View], inputs: Sequence[View], addresses: Mapping[str, int], in_place: Mapping[str, str]
+    outputs: Sequence[View], inputs: Sequence[View], addresses: Mapping[str, int], in_place: InPlace
 ) -> None:
-    """No output may share an element with another array, unless it is exactly the input that it may replace."""
+    """No output may share an element with another array, unless it is exactly an input that it may replace."""
     arrays = {view: _stand_in(view, addresses[view.buffer]) for view in (*outputs, *inputs) if view.nbytes}
     for index, output in enumerate(outputs):
         for other in (*inputs, *outputs[:index]):
-            replaces = in_place.get(output.buffer) == other.buffer
+            replaces = (output.buffer, other.buffer) in in_place
             if replaces and (addresses[output.buffer], output.steps) == (addresses[other.buffer], other.steps):
                 continue
             if output in arrays and other in arrays and np.shares_memory(arrays[output], arrays[other]):

@@ -14,13 +14,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cuda.core import Program, ProgramOptions
-from cuda.core.utils import FileStreamProgramCache, make_program_cache_key
+from cuda.core.utils import make_program_cache_key
 
+from warpmark.runtime import disk_cache
 from warpmark.runtime.device import Gpu
 
 SOURCE_ROOT = Path(__file__).parent.parent
-CACHE_LIMIT_BYTES = 1 << 30
-_CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 _compiled: list[str] = []
 
@@ -39,6 +38,7 @@ class Kernel(NamedTuple):
     uses_tensor_cores: bool = False
     resident_blocks: int = 1  # that a multiprocessor's registers must hold
     all_aligned: bool = False  # every tiled matrix suits TMA, so the code for other layouts is left out
+    cluster_blocks: int = 1
 
     def source(self, gpu: Gpu) -> str:
         members = "".join(
@@ -47,6 +47,7 @@ class Kernel(NamedTuple):
             else f"  static constexpr {type(value).__name__} {name} = {int(value)};\n"
             for name, value in (*self.config, ("kSharedBytes", self.shared_bytes))
         )
+        cluster = f" __cluster_dims__({self.cluster_blocks})" if self.cluster_blocks > 1 else ""
         return (
             f"#define HOPPER {int(gpu.is_hopper)}\n"
             f"#define ALL_ALIGNED {int(self.all_aligned)}\n"
@@ -54,9 +55,16 @@ class Kernel(NamedTuple):
             f"struct Config {{\n{members}}};\n"
             f"using Kernel = {self.name.title().replace('_', '')}<Config>;\n"
             f"static_assert(Kernel::kThreads == {self.threads});\n"
-            f'extern "C" __global__ void __launch_bounds__({self.threads}, {self.resident_blocks})\n'
+            f'extern "C" __global__ void __launch_bounds__({self.threads}, {self.resident_blocks}){cluster}\n'
             f"{self.name}(const __grid_constant__ Kernel::Params params) {{ Kernel::run(params); }}\n"
         )
+
+
+def template_config(**fields: str | int) -> tuple[tuple[str, str | int], ...]:
+    """Names constants as the kernels do: `key_stages` becomes `kKeyStages`, and the type `element` `Element`."""
+    return tuple(
+        ("k" * isinstance(value, int) + name.title().replace("_", ""), value) for name, value in fields.items()
+    )
 
 
 class Binary(NamedTuple):
@@ -97,54 +105,31 @@ def _options(gpu: Gpu, **more: str) -> ProgramOptions:
 
 
 @cache
-def _open_cache(folder: Path) -> FileStreamProgramCache:
-    return FileStreamProgramCache(folder, max_size_bytes=CACHE_LIMIT_BYTES)
+def _key_of_source(source: str, gpu: Gpu, digest: bytes) -> bytes:
+    key: bytes = make_program_cache_key(
+        code=source, code_type="c++", options=_options(gpu), target_type="cubin", extra_digest=digest
+    )
+    return key
 
 
-def _disk_cache() -> FileStreamProgramCache:
-    folder = os.environ.get("WARPMARK_CACHE_DIR")
-    if not folder:
-        folder = os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "warpmark")
-        if not os.path.isabs(folder):  # "~" stays as it is for a user with no home
-            raise FileNotFoundError(folder)
-    return _open_cache(Path(folder))
-
-
-def _encode(binary: Binary) -> bytes:
-    body = json.dumps(binary[1:]).encode() + b"\n" + binary.cubin
-    return hashlib.sha256(body).digest() + body
-
-
-def _decode(entry: bytes) -> Binary | None:
-    checksum, body = entry[:_CHECKSUM_BYTES], entry[_CHECKSUM_BYTES:]
-    if hashlib.sha256(body).digest() != checksum:
-        return None
-    notes, _, cubin = body.partition(b"\n")
-    return Binary(cubin, *json.loads(notes))
+def cache_key(kernel: Kernel, gpu: Gpu) -> bytes:
+    """It leaves the headers' folder out, so that two installs of one version share their entries."""
+    return _key_of_source(kernel.source(gpu), gpu, headers_digest(SOURCE_ROOT))
 
 
 def compile_kernel(kernel: Kernel, gpu: Gpu) -> Binary:
-    """A damaged, unreadable or unwritable cache costs a compile, never an error."""
-    source = kernel.source(gpu)
-    # The key leaves the headers' folder out, so that two installs of one version share their entries.
-    key = make_program_cache_key(
-        code=source,
-        code_type="c++",
-        options=_options(gpu),
-        target_type="cubin",
-        extra_digest=headers_digest(SOURCE_ROOT),
-    )
-    with suppress(OSError):
-        if binary := _decode(_disk_cache().get(key, b"")):
-            return binary
+    key = cache_key(kernel, gpu)
+    if entry := disk_cache.read(key):
+        notes, _, cubin = entry.partition(b"\n")
+        return Binary(cubin, *json.loads(notes))
     log, start = io.StringIO(), time.perf_counter()
-    cubin = Program(source, "c++", _options(gpu, include_path=str(SOURCE_ROOT))).compile("cubin", logs=log).code
-    binary = Binary(bytes(cubin), log.getvalue(), time.perf_counter() - start)
+    program = Program(kernel.source(gpu), "c++", _options(gpu, include_path=str(SOURCE_ROOT)))
+    binary = Binary(bytes(program.compile("cubin", logs=log).code), log.getvalue(), time.perf_counter() - start)
     _compiled.append(kernel.name)
     with suppress(OSError):
         # A header edited since the key's digest was taken would file new code under the old key.
         if _read_headers_digest(SOURCE_ROOT) == headers_digest(SOURCE_ROOT):
-            _disk_cache()[key] = _encode(binary)
+            disk_cache.write(key, json.dumps(binary[1:]).encode() + b"\n" + binary.cubin)
     return binary
 
 

@@ -38,6 +38,7 @@ class Device(NamedTuple):
     gpu: Gpu
     handle: Any
     context: int
+    name: str = ""
 
 
 # Callbacks that drop whatever was derived from a Device.
@@ -67,7 +68,8 @@ def open_device(ordinal: int) -> Device:
         raise NoDeviceError(f"no usable GPU: device {ordinal} has compute capability {major}.{minor}, below 8.0")
     tuned = (major, minor) == (9, 0) and os.environ.get("WARPMARK_PORTABLE") != "1"
     gpu = Gpu("sm_90a" if tuned else f"sm_{major}{minor}", multiprocessors)
-    return Device(gpu, handle, int(checked(driver.cuDevicePrimaryCtxRetain(handle))))
+    name = checked(driver.cuDeviceGetName(256, handle)).partition(b"\0")[0].decode()
+    return Device(gpu, handle, int(checked(driver.cuDevicePrimaryCtxRetain(handle))), name)
 
 
 def require_device() -> None:

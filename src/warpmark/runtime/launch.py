@@ -23,7 +23,7 @@ def loaded_kernel_count() -> int:
     return len(_loaded)
 
 
-def _load(kernels: list[Kernel], device: Device) -> list[Any]:
+def load_kernels(kernels: list[Kernel], device: Device) -> list[Any]:
     place = device.gpu.arch, device.context
     missing = [kernel for kernel in kernels if (kernel, *place) not in _loaded]
     for kernel, binary in compile_kernels(missing, device.gpu).items():
@@ -72,7 +72,7 @@ class Launcher:
 
     def __init__(self, plan: Plan, device: Device) -> None:
         self._launches = plan.launches
-        self._functions = _load([launch.kernel for launch in plan.launches], device)
+        self._functions = load_kernels([launch.kernel for launch in plan.launches], device)
         self._params = [PackedParams(launch.params, device.gpu.is_hopper) for launch in plan.launches]
         self._overlaps = device.gpu.is_hopper
         self._configs = lru_cache(maxsize=16)(self._configure)

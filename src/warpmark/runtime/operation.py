@@ -1,17 +1,18 @@
 """Runs one public call. Checks, planning and compiling happen once for each set of layouts."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from cuda.bindings import driver
 
 from warpmark.runtime.arrays import Array, Layout, Library, library_for, require_cuda_array
-from warpmark.runtime.capture import hold_if_capturing, release_finished
-from warpmark.runtime.checks import require_disjoint
+from warpmark.runtime.autotune import Candidates, Tuning
+from warpmark.runtime.capture import hold_if_capturing, is_capturing, release_finished
+from warpmark.runtime.checks import InPlace, require_disjoint
 from warpmark.runtime.device import on_forget, open_device
 from warpmark.runtime.driver import checked
-from warpmark.runtime.launch import BoundLaunch, Launcher, launch_all
+from warpmark.runtime.launch import BoundLaunch, Launcher, launch_all, load_kernels
 from warpmark.runtime.plan import SAVED, Plan
 from warpmark.runtime.upload import DeviceMatrix, Queue
 from warpmark.runtime.views import View
@@ -47,7 +48,7 @@ def leave_context() -> None:
 class _Signature:
     """The arrays of a public function, by name."""
 
-    def __init__(self, inputs: Sequence[str], outputs: Sequence[str], in_place: Mapping[str, str]) -> None:
+    def __init__(self, inputs: Sequence[str], outputs: Sequence[str], in_place: InPlace) -> None:
         self.inputs, self.names, self.in_place = inputs, (*inputs, *outputs), in_place
 
     def _read(self, arrays: Sequence[Array]) -> tuple[Library, tuple[Layout | None, ...], list[int], list[Array]]:
@@ -83,7 +84,7 @@ class _Signature:
 
 def view_and_device(name: str, array: Array) -> tuple[View, int]:
     """Reads one array as a call would."""
-    signature = _Signature((name,), (), {})
+    signature = _Signature((name,), (), ())
     views, ordinal = signature._views(*signature._read((array,))[:2])
     return views[name], ordinal
 
@@ -99,13 +100,13 @@ class Operation(_Signature):
         self,
         inputs: Sequence[str],
         outputs: Sequence[str],
-        make_plan: Callable[..., Plan],
+        make_plan: Callable[..., Plan | Candidates],
         *,
         forward_inputs: int = 0,
         fills_saved: bool = False,
-        in_place: Mapping[str, str] | None = None,
+        in_place: InPlace = (),
     ) -> None:
-        super().__init__(inputs, outputs, in_place or {})
+        super().__init__(inputs, outputs, in_place)
         self.make_plan, self.forward_inputs, self.fills_saved = make_plan, forward_inputs, fills_saved
         self._prepared = lru_cache(maxsize=512)(self._prepare)
         on_forget.append(self._prepared.cache_clear)
@@ -142,10 +143,12 @@ class Operation(_Signature):
 
     def _prepare(
         self, library: Library, layouts: tuple[Layout | None, ...], uses_saved: bool, options: tuple[Any, ...]
-    ) -> "PreparedCall":
+    ) -> "PreparedCall | TunedCall":
         views, ordinal = self._views(library, layouts)
         options = (uses_saved, *options) if self.forward_inputs else options
-        return PreparedCall(self, views, self.make_plan(open_device(ordinal).gpu, views, *options), ordinal)
+        planned = self.make_plan(open_device(ordinal).gpu, views, *options)
+        prepare = partial(PreparedCall, self, views, ordinal=ordinal)
+        return prepare(planned) if isinstance(planned, Plan) else TunedCall(planned, prepare, ordinal)
 
 
 class Placed(NamedTuple):
@@ -171,7 +174,7 @@ class IndexedOperation(_Signature):
         check: Callable[..., Any],
         place: Callable[[Any, Any, Queue], tuple[tuple[Hashable, ...], list[Placed]]],
     ) -> None:
-        super().__init__(inputs, outputs, {})
+        super().__init__(inputs, outputs, ())
         self._make_problem, self._place = check, place
         self._checked = lru_cache(maxsize=512)(self._check)
         self._prepared = lru_cache(maxsize=1024)(self._prepare)
@@ -223,6 +226,7 @@ class PreparedCall:
         self.device, self.context = ordinal, device.context
         self.saved_bytes = plan.sizes[SAVED]
         self._allocated = [(at, view) for at, view in enumerate(plan.results) if view and view.buffer not in views]
+        self._restrided = [(at, view.strides) for at, view in self._allocated if not view.is_contiguous]
         self._offsets, self._scratch_bytes = plan.call_buffers()
         self._names, self._in_place = (*signature.names, *index), signature.in_place
         self._input_count = len(signature.inputs)
@@ -237,6 +241,8 @@ class PreparedCall:
         results = list(arrays[self._input_count :])
         for at, view in self._allocated:
             results[at], addresses[self._input_count + at] = library.empty(view.shape, view.dtype, self.device)
+        for at, strides in self._restrided:
+            results[at] = library.restrided(results[at], strides)
         scratch_address = 0
         if self._scratch_bytes:
             release_finished()
@@ -254,3 +260,28 @@ class PreparedCall:
 
 # Allocators hand out the same few addresses again and again. One cache for all calls bounds the memory.
 _bound = lru_cache(maxsize=4096)(PreparedCall._bind)
+
+
+class TunedCall:
+    """A PreparedCall of the fastest candidate. Its first run outside a capture times them, unless one is known."""
+
+    def __init__(self, candidates: Candidates, prepare: Callable[[Plan], PreparedCall], ordinal: int) -> None:
+        device = open_device(ordinal)
+        self.device, self.context = ordinal, device.context
+        self.saved_bytes = max(plan.sizes[SAVED] for plan in candidates.plans)
+        self._plans, self._prepare, self._tuning = candidates.plans, prepare, Tuning(candidates, device.name)
+        choice = self._tuning.known_choice()
+        self._chosen = None if choice is None else prepare(self._plans[choice])
+
+    def run(
+        self, library: Library, stream: int, arrays: Sequence[Array], addresses: list[int], saved_address: int = 0
+    ) -> list[Array]:
+        arguments = library, stream, arrays, addresses, saved_address
+        if self._chosen is None:
+            if is_capturing(stream):
+                return self._prepare(self._plans[0]).run(*arguments)
+            kernels = [launch.kernel for plan in self._plans for launch in plan.launches]
+            load_kernels(kernels, open_device(self.device))  # compiles them side by side
+            calls = [self._prepare(plan) for plan in self._plans]
+            self._chosen = calls[self._tuning.choose([partial(call.run, *arguments) for call in calls], stream)]
+        return self._chosen.run(*arguments)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from warpmark.runtime.views import View, divide_up, round_up
 
-# A tuple is a struct. Its fields are structs, a View or None (a Matrix), Tiled, Int64, Divisor, float, int or bool.
+# A tuple is a struct. Its fields are structs, a View or None (a Matrix), the classes below, float, int or bool.
 Struct = tuple[object, ...]
 
 TENSOR_MAP_BYTES = 128
@@ -22,6 +22,17 @@ class Access(IntEnum):
 
 class Int64(NamedTuple):
     value: int
+
+
+class Pointer(NamedTuple):
+    """The address of a view's first element."""
+
+    view: View
+
+
+def count_type(count: int) -> str:
+    """The narrowest type with which a FlatIndexOf reaches a little past `count`."""
+    return "u32" if count < 1 << 30 else "u64"
 
 
 class Divisor(int):
@@ -69,7 +80,7 @@ def all_have_boxes(field: object) -> bool:
 def _alignment(field: object) -> int:
     if isinstance(field, Tiled):
         return 64
-    if field is None or isinstance(field, View | Int64):
+    if field is None or isinstance(field, View | Int64 | Pointer):
         return 8
     return max(map(_alignment, field)) if isinstance(field, tuple) else 4
 
@@ -106,6 +117,9 @@ class PackedParams:
             self._append_matrix(field.view, has_boxes)
         elif field is None or isinstance(field, View):
             self._append_matrix(field, False)
+        elif isinstance(field, Pointer):
+            self._pointers.append((len(self._template), field.view))
+            self._template += bytes(alignment)
         elif isinstance(field, Int64):
             self._template += struct.pack("<q", field.value)
         elif isinstance(field, Divisor):

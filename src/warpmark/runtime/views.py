@@ -41,6 +41,10 @@ class View(NamedTuple):
         return prod(self.shape) * ITEM_BYTES[self.dtype]
 
     @property
+    def is_contiguous(self) -> bool:
+        return self.steps == View.contiguous(self.buffer, self.dtype, self.shape).steps
+
+    @property
     def row_vectors(self) -> int:
         """How many 16-byte pieces cover a row."""
         return divide_up(self.shape[-1] * ITEM_BYTES[self.dtype], VECTOR_BYTES)

@@ -56,11 +56,12 @@ struct Divisor {
 };
 
 // Peels coordinates off a flat index, fastest first.
-struct FlatIndex {
-  u32 rest;
+template <class Count> struct FlatIndexOf {
+  Count rest;
   INLINE int take(const Divisor& extent) {
-    const u32 whole = rest;
-    rest = extent.divide(whole);
+    const Count whole = rest;
+    rest = sizeof(Count) == 4 ? extent.divide(whole) : whole / extent.value;
     return whole - rest * extent.value;
   }
 };
+using FlatIndex = FlatIndexOf<u32>;

@@ -54,12 +54,16 @@ INLINE void for_each_box(const TiledMatrix<Element>& source, Position at, Visit 
   }
 }
 
-// Called by one thread.
-template <int kRows, int kColumns, class Element>
+// Called by one thread. Where a cluster's kBlocks blocks want the same tile, each fetches a share for all.
+template <int kRows, int kColumns, int kBlocks = 1, class Element>
 INLINE void load_boxes(u32 target, const TiledMatrix<Element>& source, Position at, u32 barrier) {
   ptx::expect_bytes(barrier, kRows * kColumns * sizeof(Element));
   for_each_box<kRows, kColumns>(source, at, [&](u32 offset, Position box) INLINE_LAMBDA {
-    ptx::load_box(target + offset, source.map, box.column, box.row, box.head, box.batch, barrier);
+    if constexpr (kBlocks == 1) {
+      ptx::load_box(target + offset, source.map, box.column, box.row, box.head, box.batch, barrier);
+    } else if (offset / (kBoxRows * 128) % kBlocks == blockIdx.x % kBlocks) {
+      ptx::load_box_for_cluster<kBlocks>(target + offset, source.map, box.column, box.row, box.head, box.batch, barrier);
+    }
   });
 }
 #endif
@@ -77,9 +81,34 @@ INLINE void load_through_registers(Tile tile, const TiledMatrix<Element>& source
   ptx::fence_shared_stores();
 }
 
-// Starts a load into a tile of a ring's stage. The stage's first load waits for it. The caller publishes it.
+// A quicker way for 16-bit elements at any strides, which takes 32 registers: a whole square is in flight at once.
 template <class Tile, class Element>
+INLINE void load_by_elements(Tile tile, const TiledMatrix<Element>& source, Position at) {
+  using Walk = SquareWalk<Element, Tile>;
+  constexpr int kWarpRows = kBoxRows / kWarpgroupWarps;
+  KEEP_ROLLED for (int square = 0; square < Walk::kSquares; ++square) {
+    const int row = square / Walk::kPanels * kBoxRows + warp_in_group() * kWarpRows;
+    const int column = square % Walk::kPanels * kPanel + 2 * lane_index();
+    const Region<Element> region = source.from(at.moved(row, column));
+    u32 halves[2][kWarpRows];
+    UNROLL for (int half = 0; half < 2; ++half) {
+      const int rows = half < region.columns ? region.rows : 0;
+      const Element* element = region.at(0, half);
+      UNROLL for (int i = 0; i < kWarpRows; ++i, element += region.row_stride) halves[half][i] = i < rows ? element->bits : 0;
+    }
+    const u32 first = tile.at(0, row, column);
+    UNROLL for (int i = 0; i < kWarpRows; ++i) {
+      const u32 pair = halves[0][i] | halves[1][i] << 16;
+      ptx::store_shared<1>((first ^ i % 8 * 16) + i * 128, &pair);
+    }
+  }
+  ptx::fence_shared_stores();
+}
+
+// Starts a load into a tile of a ring's stage. The stage's first load waits for it. The caller publishes it.
+template <int kBlocks = 1, bool kHasRegisters = false, class Tile, class Element>
 INLINE void start_load(Tile tile, const TiledMatrix<Element>& source, Position at, const Vacancy& stage) {
+  static_assert(kBlocks == 1 || (HOPPER && ALL_ALIGNED));
   using Walk = SquareWalk<Element, Tile>;
   const u32 barrier = stage.filled;
   const auto wait_for_tile = [&]() INLINE_LAMBDA {
@@ -90,7 +119,7 @@ INLINE void start_load(Tile tile, const TiledMatrix<Element>& source, Position a
     if (source.access() == Access::kBoxes) {
       wait_for_tile();
       if ((ALL_ALIGNED || uniform_warp_index() == 0) && ptx::is_elected()) {
-        load_boxes<Tile::kRows, Tile::kColumns>(tile.base, source, at, barrier);
+        load_boxes<Tile::kRows, Tile::kColumns, kBlocks>(tile.base, source, at, barrier);
       }
       return;
     }
@@ -109,6 +138,10 @@ INLINE void start_load(Tile tile, const TiledMatrix<Element>& source, Position a
       return;
     }
 #endif
+    if constexpr (kHasRegisters) {
+      wait_for_tile();
+      return load_by_elements(tile, source, at);
+    }
   }
   load_through_registers(tile, source, at, wait_for_tile);
 }

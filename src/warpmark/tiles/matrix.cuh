@@ -21,6 +21,8 @@ template <class Element> struct alignas(16) Vector {
     else return unpack<Element>(words[index]);
   }
 
+  INLINE float operator[](int index) const { return index % 2 ? pair(index / 2).y : pair(index / 2).x; }
+
   INLINE void add_to(float* sums) const {
     UNROLL for (int i = 0; i < kWidth / 2; ++i) {
       sums[2 * i] += pair(i).x;

@@ -1,4 +1,4 @@
-// The main loop of a matrix product: one warpgroup loads 64-deep slabs and two multiply them, 64 rows each.
+// The main loop of a matrix product: one warpgroup loads 64-deep slabs and one or two multiply them, 64 rows each.
 // Both sides make the same calls in the same order, so a kernel may chain terms and tiles without a pause.
 #pragma once
 
@@ -21,38 +21,46 @@ template <class Element, bool kTransposed> struct Factor {
   }
 };
 
-template <class Format_, int kColumns, int kBytesAvailable> struct ProductStream {
+struct Nothing {
+  INLINE void operator()(int) const {}
+};
+
+// The kBlocks blocks of a cluster take the same right factor, and share its loads.
+template <class Format_, int kColumns, int kBytesAvailable, int kRows = kProductRows, int kBlocks = 1>
+struct ProductStream {
   using Format = Format_;
-  using LeftSlab = SharedTile<Format, kProductRows, kPanel>;
-  using Stage = SharedTile<Format, kProductRows + kColumns, kPanel>;
-  static constexpr int kStages = lesser(6, kBytesAvailable / Stage::kBytes);
+  using LeftSlab = SharedTile<Format, kRows, kPanel>;
+  using Stage = SharedTile<Format, kRows + kColumns, kPanel>;
+  static constexpr int kStages = lesser(kRows == kProductRows ? 6 : 12, kBytesAvailable / Stage::kBytes);
   static constexpr int kLoaderRegisters = Format::kParts == 1 ? 56 : 104;
   static constexpr int kMultiplierRegisters = (504 - kLoaderRegisters) / 2;
+  static constexpr int kLeadBarrier = 1;
   static_assert(kStages >= 1);
 
-  Ring<Stage, kStages> ring;
+  Ring<Stage, kStages, kBlocks> ring;
   u32 turn = 0;
 
-  INLINE explicit ProductStream(SharedArena& arena) : ring(arena, kLoaderWarps<Format>, 2) {}
+  INLINE explicit ProductStream(SharedArena& arena) : ring(arena, kLoaderWarps<Format>, kRows / kTileRows) {}
 
   // With `is_square` the two factors are one, and it is loaded once.
   template <class Left, class Right> INLINE void load(Left left, Right right, int slabs, bool is_square = false) {
     KEEP_ROLLED for (int slab = 0; slab < slabs; ++slab, ++turn) {
       const auto left_slab = left_tile<Left>();
       const auto right_slab = right_tile<Right>();
-      prefetch<typename Left::template Slab<Format, kProductRows>>(left.source, left.slab(slab + 1));
+      prefetch<typename Left::template Slab<Format, kRows>>(left.source, left.slab(slab + 1));
       prefetch<typename Right::template Slab<Format, kColumns>>(right.source, right.slab(slab + 1));
-      start_load(left_slab, left.source, left.slab(slab), ring.vacancy(turn));
-      if (!is_square) start_load(right_slab, right.source, right.slab(slab), ring.vacancy(turn));
+      start_load<1, true>(left_slab, left.source, left.slab(slab), ring.vacancy(turn));
+      if (!is_square) start_load<kBlocks, true>(right_slab, right.source, right.slab(slab), ring.vacancy(turn));
       ring.vacancy(turn).publish();
     }
   }
 
   // Forms this warpgroup's rows, from `first_row` on, of the product that `load` brings in.
-  template <bool kLeftTransposed, bool kRightTransposed, class LeftElement, class RightElement>
+  // With kLead, the first warpgroup ends so many slabs ahead, and each one's epilogue falls beside the other's products.
+  template <int kLead = 0, bool kLeftTransposed, bool kRightTransposed, class LeftElement, class RightElement, class Meanwhile = Nothing>
   INLINE void multiply(Accumulator<kColumns>& sums, int first_row, Factor<LeftElement, kLeftTransposed> left,
                        Factor<RightElement, kRightTransposed> right, int slabs, bool accumulates,
-                       bool is_square = false) {
+                       bool is_square = false, Meanwhile meanwhile = {}) {
     // A slab is released one turn late, so that the tensor cores always have the next one queued.
     constexpr bool kOverlaps = HOPPER && Format::kParts == 1;
     if (!kOverlaps && !accumulates) sums.clear();
@@ -62,13 +70,18 @@ template <class Format_, int kColumns, int kBytesAvailable> struct ProductStream
           {is_square ? a.tile.base : right_tile<decltype(right)>().base}, 0};
       ring.wait_until_full(turn);
       if constexpr (kOverlaps) {
+        // With no more slabs than stages, the first warpgroup could signal twice before the second has waited.
+        const bool meets = kLead > 0 && slabs > kStages && slab == slabs - (first_row ? kLead : 1);
+        if (meets && first_row) ptx::sync_threads(kLeadBarrier, 2 * kWarpgroupThreads);
         start_product(sums, a, b, accumulates || slab > 0);
+        if (meets && !first_row) ptx::signal_threads(kLeadBarrier, 2 * kWarpgroupThreads);
         finish_products<1>();
         if (slab > 0) ring.release(turn - 1);
       } else {
         start_sum<lesser(kColumns, HOPPER ? 128 : kPanel)>(sums, a, b);
         ring.release(turn);
       }
+      meanwhile(slab);
     }
     if constexpr (kOverlaps) {
       finish_products(sums);
@@ -95,7 +108,7 @@ template <class Format_, int kColumns, int kBytesAvailable> struct ProductStream
   }
 
  private:
-  template <class Left> INLINE typename Left::template Slab<Format, kProductRows> left_tile() const {
+  template <class Left> INLINE typename Left::template Slab<Format, kRows> left_tile() const {
     return {ring[turn].base};
   }
   template <class Right> INLINE typename Right::template Slab<Format, kColumns> right_tile() const {

@@ -56,8 +56,9 @@ struct Vacancy {
   INLINE void publish() const { arrive_as_warp(filled); }
 };
 
-// Tiles that some warps fill and others read. Each side counts its own turns from zero.
-template <class Tile, int kStages> struct Ring {
+// Tiles that some warps fill and others read. Each side counts its own turns from zero. Where a cluster's kBlocks
+// blocks fill each other's stages, a stage is vacant once all have released it.
+template <class Tile, int kStages, int kBlocks = 1> struct Ring {
   u32 barriers, tiles;
 
   // The block must synchronise before the first turn.
@@ -66,7 +67,7 @@ template <class Tile, int kStages> struct Ring {
         tiles(arena.take_tiles(kStages * Tile::kBytes)) {
     if (threadIdx.x < 2 * kStages) {
       ptx::init_barrier(barriers + threadIdx.x * 8,
-                        threadIdx.x % 2 ? kWarpgroupWarps * reading_warpgroups : filling_warps);
+                        threadIdx.x % 2 ? kWarpgroupWarps * reading_warpgroups * kBlocks : filling_warps);
     }
   }
 
@@ -75,7 +76,21 @@ template <class Tile, int kStages> struct Ring {
     return {(*this)[turn].base, filled(turn), filled(turn) + 8, turn / kStages % 2 ^ 1};
   }
   INLINE void wait_until_full(u32 turn) const { ptx::wait_barrier(filled(turn), turn / kStages % 2); }
-  INLINE void release(u32 turn) const { arrive_as_warp(filled(turn) + 8); }
+  INLINE void release(u32 turn) const {
+#if HOPPER
+    if constexpr (kBlocks > 1) {
+      __syncwarp();
+      if (lane_index() < kBlocks) ptx::arrive_in_block(filled(turn) + 8, lane_index());
+      return;
+    }
+#endif
+    arrive_as_warp(filled(turn) + 8);
+  }
+
+  // The filling side ends with this, since the block's barriers must outlive the cluster's releases.
+  INLINE void close(u32 next_turn) const {
+    KEEP_ROLLED for (int stage = 0; stage < kStages && kBlocks > 1; ++stage) vacancy(next_turn + stage).wait();
+  }
 
  private:
   INLINE u32 filled(u32 turn) const { return barriers + turn % kStages * 16; }
@@ -99,9 +114,12 @@ template <class Tile, int kStages> struct FollowingRing {
 };
 
 // Ends a kernel's set-up: its rings may be used from here on, and so may global memory.
-INLINE void begin_work() {
+template <int kBlocks = 1> INLINE void begin_work() {
   if (threadIdx.x < 32) ptx::fence_shared_stores();
   __syncthreads();
+#if HOPPER
+  if constexpr (kBlocks > 1) ptx::sync_cluster();
+#endif
   ptx::follow_previous_kernel();
 }
 

@@ -8,7 +8,7 @@
 template <class Element, int kWarpgroups> struct TileWriter {
   static constexpr int kSlotColumns = 128 / sizeof(Element);
   using Slot = SharedTile<Format<Element>, 16, kPanel>;  // addressed in 16-bit columns, whatever the element
-  static constexpr int kSlots = HOPPER ? 2 : 1;
+  static constexpr int kSlots = HOPPER ? 2 : 1, kRoundColumns = kSlots * kSlotColumns;
   static constexpr int kBytes = kWarpgroups * kWarpgroupWarps * kSlots * Slot::kBytes;
 
   u32 warp, slots;
@@ -21,14 +21,14 @@ template <class Element, int kWarpgroups> struct TileWriter {
   template <int kColumns>
   INLINE void write(const TiledMatrix<Element>& target, Position at, const Accumulator<kColumns>& source,
                     bool adds = false) {
-    constexpr int kRoundColumns = lesser(kColumns, kSlots * kSlotColumns);
-    UNROLL for (int first = 0; first < kColumns; first += kRoundColumns) {
+    constexpr int kWidth = lesser(kColumns, kRoundColumns);
+    UNROLL for (int first = 0; first < kColumns; first += kWidth) {
       finish();
-      UNROLL for (int column = 0; column < kRoundColumns; column += kSlotColumns)
+      UNROLL for (int column = 0; column < kWidth; column += kSlotColumns)
         stage(slot(column), source, first + column);
       ptx::fence_shared_stores();
       __syncwarp();
-      drain<kRoundColumns>(target, at.moved(warp % kWarpgroupWarps * 16, first), adds);
+      drain<kWidth>(target, at.moved(warp % kWarpgroupWarps * 16, first), adds);
     }
   }
 
@@ -86,7 +86,7 @@ template <class Element, int kWarpgroups> struct TileWriter {
 #if !HOPPER
 // Split operands leave these GPUs no shared memory to spare, and four lanes' pairs already fill a sector.
 template <int kWarpgroups> struct TileWriter<float, kWarpgroups> {
-  static constexpr int kBytes = 0;
+  static constexpr int kBytes = 0, kRoundColumns = kPanel;
 
   INLINE explicit TileWriter(SharedArena&) {}
 

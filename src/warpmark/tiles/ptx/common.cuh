@@ -28,6 +28,27 @@ INLINE float exp2(float exponent) {
   return power;
 }
 
+INLINE float greater_or_nan(float a, float b) {
+  float result;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
+  return result;
+}
+
+// Of two bfloat16 pairs, the greater or lesser magnitudes, with any signs. NaN counts as absent.
+#if __CUDA_ARCH__ >= 860
+#define BY_SIZE(choice) choice ".xorsign.abs.bf16x2 %0, %1, %2;"
+#else
+#define BY_SIZE(choice) "{ .reg .b32 a, b; abs.bf16x2 a, %1; abs.bf16x2 b, %2; " choice ".bf16x2 %0, a, b; }"
+#endif
+INLINE u32 greater_sizes(u32 a, u32 b) {
+  asm(BY_SIZE("max") : "=r"(a) : "r"(a), "r"(b));
+  return a;
+}
+INLINE u32 lesser_sizes(u32 a, u32 b) {
+  asm(BY_SIZE("min") : "=r"(a) : "r"(a), "r"(b));
+  return a;
+}
+
 INLINE void prefetch_to_l2(const void* pointer) { asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer)); }
 
 // The compiler sometimes splits a plain assignment into four stores.
@@ -52,9 +73,20 @@ INLINE void load_shared(u32 (&words)[4], u32 address) {
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "r"(address) : "memory");
 }
 
+INLINE float load_shared(u32 address) {
+  float value;
+  asm volatile("ld.shared.f32 %0, [%1];" : "=f"(value) : "r"(address) : "memory");
+  return value;
+}
+
 // Copies 16 bytes, or writes 16 zeros without reading.
 INLINE void copy_async(u32 target, const void* source, bool reads) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(reads ? 16 : 0)
+               : "memory");
+}
+
+INLINE void copy_word_async(u32 target, const void* source, bool reads) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(target), "l"(source), "r"(reads ? 4 : 0)
                : "memory");
 }
 

@@ -1,4 +1,4 @@
-// Hopper's copy engine, register hand-over and overlapped launches.
+// Hopper's copy engine, clusters, register hand-over and overlapped launches.
 #pragma once
 
 #include "tiles/basics.cuh"
@@ -41,6 +41,25 @@ INLINE void load_box(u32 target, const void* map, int column, int row, int head,
   asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
                " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(target), "l"(map), "r"(column), "r"(row), "r"(head),
                "r"(batch), "r"(barrier) : "memory");
+}
+
+// Fills the same place, and counts on the same barrier, in each of a cluster's first kBlocks blocks.
+template <int kBlocks>
+INLINE void load_box_for_cluster(u32 target, const void* map, int column, int row, int head, int batch, u32 barrier) {
+  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+               " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(target), "l"(map), "r"(column), "r"(row), "r"(head),
+               "r"(batch), "r"(barrier), "h"(u16((1 << kBlocks) - 1)) : "memory");
+}
+
+INLINE void arrive_in_block(u32 barrier, int block) {
+  asm volatile("{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;\n"
+               "mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(barrier), "r"(block) : "memory");
+}
+
+// Also makes each block's new barriers visible to the others.
+INLINE void sync_cluster() {
+  asm volatile("fence.mbarrier_init.release.cluster;\n"
+               "barrier.cluster.arrive.relaxed.aligned;\nbarrier.cluster.wait.aligned;" ::: "memory");
 }
 
 INLINE void prefetch_box(const void* map, int column, int row, int head, int batch) {

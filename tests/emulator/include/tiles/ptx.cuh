@@ -146,6 +146,12 @@ template <class Number> u32 multiply_pairs(u32 a, u32 b) {
   using emulator::widen;
   return pack<Number>(widen<Number>(a) * widen<Number>(b), widen<Number>(a >> 16) * widen<Number>(b >> 16));
 }
+inline float greater_or_nan(float a, float b) { return a != a || a > b ? a : b; }
+template <float (&choose)(float, float)> u32 choose_sizes(u32 a, u32 b) {
+  const auto size = [](u16 bits) { return fabsf(emulator::widen<bfloat16>(bits)); };
+  return pack<bfloat16>(choose(size(a), size(b)), choose(size(a >> 16), size(b >> 16)));
+}
+constexpr auto greater_sizes = choose_sizes<fmaxf>, lesser_sizes = choose_sizes<fminf>;
 inline void prefetch_to_l2(const void*) {}
 inline void follow_previous_kernel() {}
 template <int, int = 0> void set_register_count() {}
@@ -163,6 +169,7 @@ inline void store_global(void* target, const u32 (&words)[4]) {
   memcpy(target, words, 16);
 }
 inline void load_shared(u32 (&words)[4], u32 address) { memcpy(words, shared_at(address, 16), 16); }
+inline float load_shared(u32 address) { return *reinterpret_cast<float*>(shared_at(address, 4)); }
 
 template <bool kTransposed> void load_matrices(u32* words, u32 address) {
   shared_at(address, 16);
@@ -197,11 +204,20 @@ inline void copy_async(u32 target, const void* source, bool reads) {
   else memset(shared_at(target, 16), 0, 16);
 }
 
+inline void copy_word_async(u32 target, const void* source, bool reads) {
+  *reinterpret_cast<u32*>(shared_at(target, 4)) = reads ? *static_cast<const u32*>(source) : 0;
+}
+
 inline void load_box(u32 target, const void* map, int column, int row, int head, int batch, u32) {
   const Box box{target, static_cast<const TensorMap*>(map), column, row, head, batch};
   const auto copy = [](auto& number, const auto* global) { number = global ? *global : 0; };
   box.map->type == TensorMap::kFloat32 ? box.visit<u32>(copy) : box.visit<u16>(copy);
 }
+
+// Blocks run one after another, so there are no clusters.
+template <int> void load_box_for_cluster(u32, const void*, int, int, int, int, u32);
+void arrive_in_block(u32, int);
+void sync_cluster();
 
 inline void store_box(u32 source, const void* map, int column, int row, int head, int batch, bool adds) {
   Pending<Box>::mine().issue({source, static_cast<const TensorMap*>(map), column, row, head, batch, adds});

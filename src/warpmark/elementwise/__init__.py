@@ -1,0 +1,1 @@
+"""Elementwise operations with NumPy's broadcasting."""

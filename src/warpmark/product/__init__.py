@@ -1,0 +1,1 @@
+"""The matrix product, with its fused epilogue."""
