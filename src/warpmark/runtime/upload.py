@@ -5,8 +5,6 @@ The device's context must be current.
 
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -15,6 +13,7 @@ from cuda.bindings import driver
 
 from warpmark.runtime import pinned
 from warpmark.runtime.arrays import Library
+from warpmark.runtime.capture import is_capturing, outside_captures
 from warpmark.runtime.driver import checked
 
 _WORD_BYTES = 4
@@ -32,7 +31,7 @@ class Queue(NamedTuple):
     @classmethod
     def current(cls, library: Library, device: int, context: int) -> "Queue":
         stream = library.current_stream(device)
-        return cls(library, device, context, stream, bool(stream and checked(driver.cuStreamIsCapturing(stream))))
+        return cls(library, device, context, stream, is_capturing(stream))
 
     @property
     def identity(self) -> tuple[int, int | None]:
@@ -49,16 +48,6 @@ class DeviceMatrix(NamedTuple):
     owner: object
     address: int
     columns: int
-
-
-@contextmanager
-def outside_captures() -> Iterator[None]:
-    """A capture in any thread forbids allocating and polling, unless a thread declares that they are no part of it."""
-    mode = checked(driver.cuThreadExchangeStreamCaptureMode(driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
-    try:
-        yield
-    finally:
-        checked(driver.cuThreadExchangeStreamCaptureMode(mode))
 
 
 class _GraphMemory:

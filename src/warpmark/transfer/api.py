@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from warpmark.runtime.arrays import Array, Library, PyTorch, library_for, require_cuda_array
+from warpmark.runtime.capture import is_capturing, outside_captures
 from warpmark.runtime.device import open_device, require_device
 from warpmark.runtime.operation import enter_context, leave_context
-from warpmark.runtime.upload import Queue, outside_captures
 from warpmark.transfer.staging import download, upload
 
 
@@ -62,14 +62,13 @@ def _cupy() -> Any:
 
 @contextmanager
 def _current_stream(name: str, library: Library, device: int) -> Iterator[int]:
-    context = open_device(device).context
-    with_other_context = enter_context(context)
+    with_other_context = enter_context(open_device(device).context)
     try:
-        queue = Queue.current(library, device, context)
-        if queue.is_capturing:
+        stream = library.current_stream(device)
+        if is_capturing(stream):
             raise RuntimeError(f"{name} cannot be captured in a CUDA graph; call it before or after the capture")
         with outside_captures():
-            yield queue.stream
+            yield stream
     finally:
         if with_other_context:
             leave_context()

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 import warpmark as wm
-from tests.gpu.formulas import ACTIVATIONS, assert_accurate, on_device
+from tests.formulas import ACTIVATIONS
+from tests.gpu.single_arrays import assert_accurate, on_device
 
 FORMULAS = ACTIVATIONS | {"add": np.add, "multiply": np.multiply}
 ROUNDED_ONCE = ("relu", "add", "multiply")

@@ -5,7 +5,7 @@ import pytest
 import warpmark as wm
 from tests.gpu.call_rules import CallRules
 from tests.gpu.calls import each, on_both_paths
-from tests.gpu.formulas import normal
+from tests.gpu.single_arrays import normal
 
 pytestmark = on_both_paths
 
@@ -26,7 +26,7 @@ def zeros(*shape, dtype="float32"):
 
 def overlapping(take_operand, take_out):
     array = zeros(9, 9)
-    return wm.add(zeros(1), take_operand(array), out=take_out(array))
+    return wm.add(zeros(*take_out(array).shape), take_operand(array), out=take_out(array))
 
 
 # The error, what its message says, and the call.

@@ -10,8 +10,8 @@ import warpmark as wm
 from tests.gpu import layouts
 from tests.gpu.calls import on_both_paths
 from tests.gpu.elementwise.operations import assert_right, check, each_operation, operand_count
-from tests.gpu.formulas import normal, on_device, through_buffer
 from tests.gpu.layouts import fenced
+from tests.gpu.single_arrays import normal, on_device, through_buffer
 from tests.gpu.transfers import Mirror, ending_with, far_end
 from warpmark.runtime.launch import loaded_kernel_count
 

@@ -6,7 +6,7 @@ import pytest
 
 from tests.gpu.calls import each_dtype, on_both_paths
 from tests.gpu.elementwise.operations import apply, check, each_operation, exact, operand_count
-from tests.gpu.formulas import normal
+from tests.gpu.single_arrays import normal
 from tests.recurrent_cases import DTYPES
 from warpmark_bench.errors import ERROR_BOUNDS
 

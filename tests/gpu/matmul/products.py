@@ -8,8 +8,9 @@ import cupy as cp
 import numpy as np
 
 import warpmark as wm
-from tests.gpu.formulas import ACTIVATIONS, assert_accurate, normal, on_device, through_buffer
+from tests.formulas import ACTIVATIONS
 from tests.gpu.layouts import Layout, fenced
+from tests.gpu.single_arrays import assert_accurate, normal, on_device, through_buffer
 
 # Ragged against every tile, yet with aligned rows. Most tests take these sizes, so that they share kernel variants.
 BATCH, ROWS, DEPTH, COLUMNS = 3, 200, 328, 264

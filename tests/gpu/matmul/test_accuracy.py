@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from tests.gpu.calls import each, each_dtype, on_both_paths
-from tests.gpu.formulas import normal
 from tests.gpu.matmul.products import COLUMNS, DEPTH, ROWS, check, cublas, exact, fused, multiply, operands
+from tests.gpu.single_arrays import normal
 from warpmark_bench.errors import allowed_error, relative_error
 
 pytestmark = on_both_paths

@@ -1,8 +1,8 @@
 import warpmark as wm
 from tests.gpu.call_rules import CallRules
 from tests.gpu.calls import each, on_both_paths
-from tests.gpu.formulas import normal
 from tests.gpu.matmul.products import COLUMNS, DEPTH, ROWS, operands
+from tests.gpu.single_arrays import normal
 
 pytestmark = on_both_paths
 

@@ -5,7 +5,6 @@ import pytest
 
 from tests.gpu import layouts
 from tests.gpu.calls import on_both_paths
-from tests.gpu.formulas import normal
 from tests.gpu.matmul.products import (
     BATCH,
     COLUMNS,
@@ -17,6 +16,7 @@ from tests.gpu.matmul.products import (
     multiply,
     operands,
 )
+from tests.gpu.single_arrays import normal
 
 pytestmark = on_both_paths
 

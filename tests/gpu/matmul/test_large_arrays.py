@@ -5,8 +5,8 @@ import pytest
 
 import warpmark as wm
 from tests.gpu.calls import each, on_both_paths
-from tests.gpu.formulas import on_device
 from tests.gpu.matmul.products import assert_right, operands
+from tests.gpu.single_arrays import on_device
 from tests.gpu.transfers import ending_with, far_end
 
 pytestmark = [*on_both_paths, pytest.mark.usefixtures("large_gpu", "meter")]

@@ -5,7 +5,6 @@ import pytest
 
 from tests.gpu import layouts
 from tests.gpu.calls import each, each_dtype, on_both_paths
-from tests.gpu.formulas import assert_same_bits
 from tests.gpu.layouts import fenced
 from tests.gpu.matmul.products import (
     BATCH,
@@ -19,6 +18,7 @@ from tests.gpu.matmul.products import (
     operands,
     transposed,
 )
+from tests.gpu.single_arrays import assert_same_bits
 from warpmark.runtime.launch import loaded_kernel_count
 
 pytestmark = on_both_paths

@@ -7,9 +7,9 @@ import cupy as cp
 import pytest
 
 import warpmark as wm
-from tests.gpu.formulas import on_device
 from tests.gpu.matmul.products import multiply, operands
 from tests.gpu.processes import in_fork, in_new_process
+from tests.gpu.single_arrays import on_device
 
 pytestmark = pytest.mark.gpu
 

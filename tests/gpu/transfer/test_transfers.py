@@ -14,9 +14,9 @@ from tests.gpu import layouts
 from tests.gpu.allocators import failing_after
 from tests.gpu.calls import each
 from tests.gpu.foreign import ForeignArray
-from tests.gpu.formulas import assert_same_bits, normal, on_device
 from tests.gpu.gate import held_back
 from tests.gpu.processes import in_fork, in_new_process
+from tests.gpu.single_arrays import assert_same_bits, normal, on_device
 from tests.gpu.transfers import ending_with
 from warpmark.runtime import pinned
 

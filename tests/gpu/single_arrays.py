@@ -1,6 +1,5 @@
-"""Inputs, float64 formulas and the accuracy rule for the matrix product and the elementwise operations."""
+"""Inputs and the accuracy rule for the matrix product and the elementwise operations."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,14 +9,6 @@ from tests.gpu.layouts import Layout, poison_array
 from tests.gpu.transfers import Mirror, upload
 from tests.recurrent_cases import DTYPES
 from warpmark_bench.errors import allowed_error, relative_error
-
-_erfc = np.vectorize(math.erfc, otypes=[float])
-
-ACTIVATIONS = {
-    "relu": lambda x: np.maximum(x, 0),
-    "gelu": lambda x: x * _erfc(-x / math.sqrt(2)) / 2,
-    "tanh": np.tanh,
-}
 
 
 def normal(shape: tuple[int, ...], dtype: str = "float32", seed: int = 0, scale: float = 1) -> np.ndarray:
