@@ -16,12 +16,12 @@ def setup_cache():
 
 
 class Passes(series.Passes):
-    version = "1"
+    version = "2"
     params = (names(CASES), ("forward",))
 
 
 class Training(series.Passes):
-    version = "1"
+    version = "2"
     params = (names(with_pass("forward_backward", CASES)), ("forward_backward",))
 
 

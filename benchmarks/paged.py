@@ -18,17 +18,17 @@ def setup_cache():
 
 
 class Passes(series.Passes):
-    version = "1"
+    version = "2"
     params = (names(with_pass("forward", KERNEL_CASES)), ("forward",))
 
 
 class Training(series.Passes):
-    version = "1"
+    version = "2"
     params = (names(with_pass("forward_backward", CASES)), ("forward_backward",))
 
 
 class Pruning(series.Passes):
-    version = "1"
+    version = "2"
     params = (names(with_pass("backward_unpruned", CASES)), PRUNING_PASSES)
 
 

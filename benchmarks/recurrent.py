@@ -15,7 +15,7 @@ def setup_cache():
 
 
 class Passes(series.Passes):
-    version = "1"
+    version = "2"
     params = (names(CASES), PASSES)
 
 

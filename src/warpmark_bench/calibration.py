@@ -1,4 +1,4 @@
-"""A fixed copy and a fixed cuBLAS product. They tell two cards of one model apart, and set the roofline."""
+"""A fixed copy, cuBLAS product and run of launches. They tell cards and hosts apart, and set the roofline."""
 
 from dataclasses import dataclass
 from statistics import median
@@ -7,17 +7,18 @@ import cupy
 
 from warpmark_bench import gpu
 from warpmark_bench.memory import release_cached_memory
-from warpmark_bench.timing import device_times, measuring_stream
+from warpmark_bench.timing import call_times, device_times, measuring_stream
 from warpmark_bench.workload import Cost
 
 COPY_BYTES = 1 << 30
 PRODUCT_SIZE = 8192
+LAUNCHES = 16
 SAMPLES = 12
 
 
 @dataclass(frozen=True)
 class Calibration:
-    seconds: dict[str, list[float]]  # samples of "copy" and "product"
+    seconds: dict[str, list[float]]  # samples of "copy", "product" and "launches"
     clocks: gpu.Clocks
 
     @property
@@ -36,6 +37,7 @@ class Calibration:
 def calibrate() -> Calibration:
     with measuring_stream():
         calibration = _time_copy_and_product()
+        calibration.seconds.update(_time_launches())
         release_cached_memory()
     return calibration
 
@@ -49,3 +51,9 @@ def _time_copy_and_product() -> Calibration:
     # Each is one launch, which the flush hides, so neither needs a graph.
     work = {"copy": lambda: cupy.copyto(target, source), "product": lambda: a.dot(b)}
     return Calibration(device_times(work, SAMPLES, warmup=2), gpu.clocks())
+
+
+def _time_launches() -> dict[str, list[float]]:
+    """The host's pace: the GPU finishes each of these before Python has queued the next."""
+    one = cupy.ones(1, cupy.float32)
+    return call_times({"launches": lambda: [one + one for _ in range(LAUNCHES)]}, 3 * SAMPLES, warmup=SAMPLES)

@@ -55,6 +55,11 @@ def allowed_error(dtype: str, plain_error: float = 0.0) -> float:
     return max(bound, 2 * plain_error) if math.isfinite(plain_error) else bound
 
 
+def error_floor(dtype: str) -> float:
+    """Smaller errors are recorded as this. So an error that has more than doubled is above a tenth of the bound."""
+    return ERROR_BOUNDS.get(dtype, ERROR_BOUNDS["float32"]) / 20
+
+
 def compare(results: Arrays, reference: Arrays) -> Errors:
     """For each result: "relative", the elementwise metrics, and "reference_rms", which gives those a scale."""
     return {

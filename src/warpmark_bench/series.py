@@ -5,7 +5,8 @@ Reach these as `series.NAME`: asv would take a class that a benchmark file impor
 
 from typing import Any
 
-from warpmark_bench.suite import Measurements, as_samples
+from warpmark_bench.suite import Measurements
+from warpmark_bench.timing import as_samples
 
 
 class CallTimes:

@@ -12,13 +12,11 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from warpmark_bench import gpu
-from warpmark_bench.errors import ERROR_BOUNDS
+from warpmark_bench.errors import error_floor
 from warpmark_bench.first_call import first_call_seconds
 from warpmark_bench.measure import CaseResult, PassResult, check, measure
+from warpmark_bench.selection import is_selected
 from warpmark_bench.workload import Call, Workload
-
-# Errors below this share of their type's bound are recorded as that, or asv would flag rounding noise.
-ERROR_FLOOR_SHARE = 0.05
 
 
 class Measurements:
@@ -95,12 +93,12 @@ class Measurements:
         if not math.isfinite(errors[metric]):  # asv would take NaN for a skipped series
             raise RuntimeError(f"{case}: {result} is not finite")
         scale = 1.0 if metric in ("relative", "max_rel") else errors["reference_rms"]
-        return max(errors[metric], ERROR_FLOOR_SHARE * ERROR_BOUNDS[self._results[case].workload.dtype] * scale)
+        return max(errors[metric], error_floor(self._results[case].workload.dtype) * scale)
 
     def _record(self, method: Callable[[Workload], CaseResult], workloads: Iterable[Workload]) -> None:
         for workload in workloads:
             try:
-                if workload.is_implemented():
+                if is_selected(workload.name) and workload.is_implemented():
                     self._results[workload.name] = method(workload)
             except Exception:  # one broken case must not cost the others their results
                 self._tracebacks[workload.name] = traceback.format_exc()
@@ -108,11 +106,6 @@ class Measurements:
 
 def names(workloads: Iterable[Workload]) -> list[str]:
     return [workload.name for workload in workloads]
-
-
-def as_samples(seconds: Iterable[float]) -> dict[str, Any]:
-    """The form in which a `track_*` gets asv's statistics. Whole nanoseconds keep the result files small."""
-    return {"samples": [round(sample, 9) for sample in seconds], "number": 1}
 
 
 @functools.cache  # asv runs `setup` again before every timed call
