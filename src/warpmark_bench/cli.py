@@ -10,6 +10,8 @@ COMMANDS = (
     "kernels",
     "history",
     "show",
+    "check",
+    "init",
     "upload",
 )
 

@@ -1,11 +1,13 @@
 """The checkout that a command is run in."""
 
 import subprocess
+import tomllib
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 CONFIG_NAME = "asv.conf.json"
+SHALLOW = "this clone is shallow, which hides commits: run `git fetch --unshallow`, or check out with fetch-depth 0"
 
 
 class ProjectError(Exception):
@@ -51,3 +53,27 @@ def subjects(root: Path, tips: Iterable[str]) -> dict[str, str]:
     options = ("--date-order", "--reverse", "--no-commit-header", "--format=%H %s", "--ignore-missing", "--stdin")
     lines = git("rev-list", *options, cwd=root, stdin="".join(f"{tip}\n" for tip in tips)).split("\n")
     return {commit: subject for commit, _, subject in (line.partition(" ") for line in lines if line)}
+
+
+def resolve(root: Path, name: str) -> str:
+    try:
+        return git("rev-parse", "--verify", "--end-of-options", f"{name}^{{commit}}", cwd=root)
+    except ProjectError as error:
+        raise ProjectError(f"this clone has no commit {name!r} ({error})") from error
+
+
+def is_shallow(root: Path) -> bool:
+    return git("rev-parse", "--is-shallow-repository", cwd=root) == "true"
+
+
+def require_history(root: Path) -> None:
+    if is_shallow(root):
+        raise ProjectError(SHALLOW)
+
+
+def read_pyproject(root: Path) -> dict[str, Any]:
+    path = root / "pyproject.toml"
+    try:
+        return tomllib.loads(path.read_text("utf-8-sig")) if path.exists() else {}
+    except ValueError as error:
+        raise ProjectError(f"{path} is not valid TOML in UTF-8: {error}") from error

@@ -9,7 +9,7 @@ import math
 import re
 from array import array
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -18,7 +18,8 @@ from warpmark_bench.project import ProjectError, load_config, subjects
 Key: TypeAlias = tuple[str, ...]  # one value of each parameter, as text without quotes
 Axes: TypeAlias = tuple[tuple[str, ...], ...]  # each parameter's values, as asv writes them: strings have quotes
 
-_FORMAT_VERSION = 2
+SELECTION_KEY = "warpmark_selection"  # our one addition to asv's format
+_QUOTED = re.compile(r"""(['"])(\\.|(?!\1)[^\\])*\1""")
 _BENCHMARKS_FILE = "benchmarks.json"
 _TIME_COLUMNS = {"track_device_time": "device_us", "track_call_time": "call_us"}
 
@@ -40,6 +41,7 @@ class Result:
     version: str | None
     values: dict[Key, float | None]  # None has failed; what was skipped is absent
     samples: dict[Key, Sequence[float]]  # where the run kept any
+    margins: dict[Key, float] = field(default_factory=dict)  # half of the median's 99% confidence interval
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,7 @@ class Run:
     commit_date: int  # milliseconds, like `measured_at`
     measured_at: int
     results: dict[str, Result]  # by benchmark
+    selection: tuple[str, ...] = ()  # the patterns that a partial run was limited to
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,10 @@ def load(root: Path, results_dir: Path | None = None) -> Recorded:
     """Reads the checkout's results, or another folder of them. Of two runs of a commit, the later one counts."""
     folder = results_dir or root / load_config(root).results_dir
     paths = [path for path in sorted(folder.rglob("*.json")) if path.name not in (_BENCHMARKS_FILE, "machine.json")]
+    for path in folder.rglob("machine.json"):
+        with _reading(path, version=1) as data:
+            if not isinstance(data["machine"], str):
+                raise ValueError("it names no machine")
     runs = {(run.machine, run.commit): run for run in sorted(map(load_run, paths), key=lambda run: run.measured_at)}
     known = {}
     with contextlib.suppress(ProjectError):  # an unpacked archive has results, but no git history
@@ -88,13 +95,14 @@ def load_run(path: Path) -> Run:
             commit_date=int(data["date"]),
             measured_at=max((int(row.get("started_at") or 0) for row in rows.values()), default=0),
             results={name: _result(row) for name, row in rows.items()},
+            selection=tuple(map(str, data.get(SELECTION_KEY, ()))),
         )
 
 
 @functools.cache  # all runs share the keys
 def keys(axes: Axes) -> list[Key]:
     """In asv's order."""
-    labels = [[ast.literal_eval(text) if re.fullmatch(r"'[^']*'", text) else text for text in axis] for axis in axes]
+    labels = [[ast.literal_eval(text) if _QUOTED.fullmatch(text) else text for text in axis] for axis in axes]
     return list(itertools.product(*labels))
 
 
@@ -108,11 +116,11 @@ def newest_times(root: Path) -> list[dict[str, Any]]:
 
 
 @contextlib.contextmanager
-def _reading(path: Path) -> Iterator[Any]:
+def _reading(path: Path, version: int = 2) -> Iterator[Any]:
     try:
         data = json.loads(path.read_bytes())
-        if data.pop("version") != _FORMAT_VERSION:
-            raise ValueError(f"its format is not version {_FORMAT_VERSION}")
+        if data.pop("version") != version:
+            raise ValueError(f"its format is not version {version}")
         yield data
     except (OSError, ValueError, TypeError, AttributeError, LookupError, SyntaxError, OverflowError) as error:
         raise ProjectError(f"{path} is truncated or is not an asv result; restore or remove it ({error})") from error
@@ -134,13 +142,17 @@ def _axes(entry: dict[str, Any]) -> Axes:
 
 def _result(row: dict[str, Any]) -> Result:
     points = keys(_axes(row))
-    values, samples = (
-        zip(points, row.get(name) or [None] * len(points), strict=True) for name in ("result", "samples")
-    )
+
+    def column(name: str) -> dict[Key, Any]:
+        return dict(zip(points, row[name], strict=True)) if row.get(name) else {}
+
+    values, lows = column("result") or dict.fromkeys(points), column("stats_ci_99_a")
+    widths = {key: high - lows[key] for key, high in column("stats_ci_99_b").items() if high is not None}
     return Result(
         row.get("version"),
-        {key: value for key, value in values if value is None or not math.isnan(value)},
-        {key: array("d", seconds) for key, seconds in samples if seconds},
+        {key: value for key, value in values.items() if value is None or not math.isnan(value)},
+        {key: array("d", seconds) for key, seconds in column("samples").items() if seconds},
+        {key: width / 2 for key, width in widths.items() if math.isfinite(width)},
     )
 
 

@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 import warpmark as wm
 from warpmark_bench.cli import app
-from warpmark_bench.history import machine_name
+from warpmark_bench.runner import machine_name
 
 ROOT = Path(__file__).parents[2]
 
@@ -97,6 +97,9 @@ def test_a_truncated_or_foreign_result_is_named(checkout, content):
         (["history", "--shard", "0/2"], "I from 1 to N"),
         (["history", "--wheels", "."], "holds no wheels"),
         (["history", "--require-gpu"], "no usable GPU"),
+        (["history", "--bench", "("], "'(' is no regular expression"),
+        (["check", "--bench", "a"], "go with --measure"),
+        (["init"], "not a git repository"),
         (["history"], "not a git repository"),
     ],
 )

@@ -1,7 +1,6 @@
 """Real asv runs, in scratch repositories and with no package index."""
 
 import json
-import os
 import shutil
 import signal
 import subprocess
@@ -13,19 +12,14 @@ from pathlib import Path
 import pytest
 from virtualenv.seed.wheels.embed import BUNDLE_FOLDER
 
-from warpmark_bench import recorded
-from warpmark_bench.history import Shard, machine_name
+from tests.bench.repository import PLAIN_ASV, WARPMARK, Repository
+from warpmark_bench.history import Shard
+from warpmark_bench.runner import machine_name
 
 pytestmark = pytest.mark.timeout(900)
 
 ROOT = Path(__file__).parents[2]
-HISTORY = [sys.executable, "-m", "warpmark_bench", "history", "--wheels", str(BUNDLE_FOLDER)]  # it has setuptools
-# asv would write its list of machines to the home folder. Moving HOME would also move the warm kernel cache.
-PLAIN_ASV = """
-import asv.machine, asv.main
-asv.machine.MachineCollection.get_machine_file_path = lambda: "machines.json"
-asv.main.main()
-"""
+HISTORY = [*WARPMARK, "history", "--wheels", str(BUNDLE_FOLDER)]  # it has setuptools
 PROBE = """
 import os, pathlib, subprocess, sys, time
 import warpmark, warpmark_bench
@@ -46,53 +40,30 @@ def track_child_process():
 """
 
 
-class Repository:
-    def __init__(self, path, *copied):
-        self.path = path
-        for name in ("asv.conf.json", "pyproject.toml", "README.md", "LICENSE"):
-            shutil.copy(ROOT / name, path)
-        for name in copied:
-            shutil.copytree(ROOT / name, path / name, ignore=shutil.ignore_patterns("__pycache__", "*.egg-info"))
-        self.git("init", "--initial-branch=main")
+def like_ours(path, *copied):
+    for name in ("asv.conf.json", "pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, path)
+    for name in copied:
+        shutil.copytree(ROOT / name, path / name, ignore=shutil.ignore_patterns("__pycache__", "*.egg-info"))
+    return Repository(path)
 
-    def git(self, *arguments):
-        identity = ["-c", "user.name=Test", "-c", "user.email=test@example.org", "-c", "commit.gpgsign=false"]
-        return subprocess.check_output(["git", *identity, *arguments], cwd=self.path, text=True).strip()
 
-    def write(self, name, text):
-        (self.path / name).parent.mkdir(parents=True, exist_ok=True)
-        (self.path / name).write_text(text)
-
-    def mark(self, number):
-        for package in ("warpmark", "warpmark_bench"):
-            self.write(f"src/{package}/__init__.py", f"MARK = {number}\n")
-
-    def commit(self):
-        self.git("add", ".")
-        self.git("commit", "--message=Change")
-        return self.git("rev-parse", "HEAD")
-
-    def run(self, *command, status=0, **variables):
-        done = subprocess.run(command, cwd=self.path, env=os.environ | variables, capture_output=True, text=True)
-        assert done.returncode == status, done.stdout + done.stderr
-        return done.stdout + done.stderr
-
-    def series(self):
-        runs = [run for runs in recorded.load(self.path).machines.values() for run in runs]
-        return {run.commit: {name: result.values for name, result in run.results.items()} for run in runs}
+def mark(repository, number):
+    for package in ("warpmark", "warpmark_bench"):
+        repository.write(f"src/{package}/__init__.py", f"MARK = {number}\n")
 
 
 @pytest.fixture
 def marked(tmp_path):
     """Both packages are marked 1 and 2 in two commits, and 7 in the checkout."""
-    repository = Repository(tmp_path)
+    repository = like_ours(tmp_path)
     repository.write("benchmarks/__init__.py", "")
     repository.write("benchmarks/probe.py", PROBE)
     repository.commits = []
     for number in (1, 2):
-        repository.mark(number)
+        mark(repository, number)
         repository.commits.append(repository.commit())
-    repository.mark(7)
+    mark(repository, 7)
     return repository
 
 
@@ -132,6 +103,34 @@ def test_a_shard_records_its_own_commits_and_a_failed_series_exits_1(marked):
     assert {commit: series["broken.track_it"] for commit, series in marked.series().items()} == {older: {(): None}}
 
 
+def test_a_commit_that_does_not_build_is_skipped(marked):
+    good = (marked.path / "pyproject.toml").read_text()
+    marked.write("pyproject.toml", good.replace("setuptools.build_meta", "no_such_back_end"))
+    broken = marked.commit()
+    marked.write("pyproject.toml", good)
+    assert f"{broken[:8]} skipped: it does not build" in marked.run(*HISTORY, "main~2..main")
+    assert list(marked.series()) == [marked.commits[1]]
+    assert "no commit of the range builds" in marked.run(*HISTORY, status=2)
+
+
+def test_a_selection_is_widened_and_never_costs_recorded_series(marked):
+    def recorded_after(*arguments):
+        printed = marked.run(*HISTORY, *arguments)
+        return "already recorded" not in printed, sorted(name[12:] for name in marked.series()[marked.commits[1]])
+
+    assert recorded_after("--bench", "kernels") == (True, ["kernels"])
+    assert recorded_after("--bench", "kernels") == (False, ["kernels"])
+    assert recorded_after("--bench", "yardstick") == (True, ["kernels", "yardstick"])
+    assert recorded_after() == (True, ["child_process", "kernels", "yardstick"])
+    assert recorded_after("--bench", "kernels", "--redo") == (True, ["child_process", "kernels", "yardstick"])
+
+
+def test_a_shallow_clone_is_refused(marked):
+    marked.git("clone", "--depth=1", marked.path.as_uri(), "shallow")
+    marked.path /= "shallow"
+    assert "git fetch --unshallow" in marked.run(*HISTORY, status=2)
+
+
 @pytest.mark.parametrize(("commit_range", "message"), [("nowhere..main", "nowhere"), ("main..main", "no commits")])
 def test_a_bad_range_is_explained(marked, commit_range, message):
     printed = marked.run(*HISTORY, commit_range, status=2)
@@ -140,7 +139,7 @@ def test_a_bad_range_is_explained(marked, commit_range, message):
 
 
 def test_plain_asv_runs_and_publishes_the_series_that_need_no_gpu(tmp_path):
-    repository = Repository(tmp_path, "src", "benchmarks")
+    repository = like_ours(tmp_path, "src", "benchmarks")
     commit = repository.commit()
     offline = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(BUNDLE_FOLDER), "CUDA_VISIBLE_DEVICES": ""}
     for arguments in (

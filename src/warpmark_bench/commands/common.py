@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Annotated, NoReturn
 
 import typer
@@ -11,6 +12,12 @@ from warpmark_bench import gpu, project
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")]
 RequireGpu = Annotated[bool, typer.Option("--require-gpu", help="Fail if there is no usable GPU.")]
+Wheels = Annotated[
+    Path | None, typer.Option(exists=True, file_okay=False, help="Build from these wheels, with no network.")
+]
+Bench = Annotated[
+    list[str] | None, typer.Option(metavar="REGEX", help="Only the series that match, as in asv. May be repeated.")
+]
 
 
 def find_gpu(required: bool, instead: str) -> gpu.Identity | None:
