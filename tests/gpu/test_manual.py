@@ -1,4 +1,4 @@
-"""The manual's examples run, each page's in order."""
+"""The manual's examples run, each page's in order. Those that start with a file's name are test_tracking.py's."""
 
 import re
 from pathlib import Path
@@ -11,7 +11,7 @@ ROOT = Path(__file__).parents[2]
 EXAMPLES = {
     page.name: examples
     for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))
-    if (examples := re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE))
+    if (examples := re.findall(r"^```python\n(?!# \S+\.py\n)(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE))
 }
 
 
