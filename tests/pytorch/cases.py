@@ -71,6 +71,13 @@ def append_formula(cache, rows, plan):
     return (cache,)
 
 
+def product_formula(a, b, epilogue):
+    result = a @ b
+    for step in epilogue:
+        result = getattr(torch.nn.functional, step)(result) if isinstance(step, str) else result + step
+    return result
+
+
 def _by_head(*tensors):
     return [tensor.transpose(1, 2) for tensor in tensors]
 
@@ -130,6 +137,11 @@ CASES = {
         lambda size: [(7, 4, 2, WIDTH), (size, 2, WIDTH)],
         lambda *arguments: (wt.append_to_cache(*arguments),),
         append_formula,
+    ),
+    "matmul": Case(
+        lambda size: [(2, size, WIDTH), (WIDTH, 24), (24,)],
+        lambda a, b, bias, _: (wt.matmul(a, b, epilogue=["relu", bias, "gelu"]),),
+        lambda a, b, bias, _: (product_formula(a, b, ["relu", bias, "gelu"]),),
     ),
 }
 each_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)

@@ -56,5 +56,6 @@ class EmulatedGpu(MockGpu):
 
     def install(self, monkeypatch):
         super().install(monkeypatch)
+        monkeypatch.setenv("WARPMARK_AUTOTUNE", "0")
         monkeypatch.setattr(operation, "launch_all", self.launch_all)
         monkeypatch.setattr(kept, "open_device", operation.open_device)

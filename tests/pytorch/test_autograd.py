@@ -115,7 +115,7 @@ def test_forward_mode_is_refused(device):
         wt.attention(forward_ad.make_dual(query, query), query, query)
 
 
-@pytest.mark.parametrize("name", ["recurrent", "dense"])
+@pytest.mark.parametrize("name", ["recurrent", "dense", "matmul"])
 def test_autocast_casts_all_but_the_state_and_the_decay(device, name):
     case = CASES[name]
     inputs = case.inputs(device)

@@ -1,4 +1,4 @@
-"""The operators' registrations, and compiled graphs, which must give the eager bits."""
+"""The operators' registrations, and compiled graphs, which must give the eager results."""
 
 import pytest
 import torch
@@ -8,7 +8,8 @@ from torch.utils.checkpoint import checkpoint
 
 import warpmark as wm
 import warpmark.torch as wt
-from tests.pytorch.cases import CASES, Recorder, assert_same_bits, both_passes, each_case, plan_of
+from tests.pytorch.cases import CASES, Recorder, assert_same_bits, both_passes, each_case, error_of, plan_of
+from warpmark_bench.errors import allowed_error
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
 
@@ -17,6 +18,14 @@ pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
 def backend(device):
     """Inductor would need the C++ compiler for each graph on the host, which is slow."""
     return CompileCounterWithBackend("inductor" if device == "cuda" else "aot_eager")
+
+
+def assert_like_eager(case, compiled, eager, dtype="float32"):
+    """Bit for bit, except for the gradients of an epilogue, whose slopes and sums the compiler writes anew."""
+    exact = 1 if case is CASES["matmul"] else len(eager)
+    assert_same_bits(compiled[:exact], eager[:exact])
+    for grad, eager_grad in zip(compiled[exact:], eager[exact:], strict=True):
+        assert error_of(grad, eager_grad.double()) <= 2 * allowed_error(dtype)  # each may be off by the bound
 
 
 @each_case
@@ -41,11 +50,11 @@ def test_opcheck(device, case):
 
 @each_case
 @pytest.mark.parametrize("dynamic", [False, True])
-def test_compiled_gives_the_eager_bits(device, backend, case, dynamic):
+def test_compiled_gives_the_eager_results(device, backend, case, dynamic):
     compiled = torch.compile(case.ours, fullgraph=True, dynamic=dynamic, backend=backend)
     for size in (5, 9, 11) if dynamic else (5,):
         inputs = case.inputs(device, size)
-        assert_same_bits(both_passes(compiled, inputs, plan_of(size)), both_passes(case.ours, inputs, plan_of(size)))
+        assert_like_eager(case, *(both_passes(function, inputs, plan_of(size)) for function in (compiled, case.ours)))
     assert backend.frame_count == 1
 
 
@@ -55,14 +64,14 @@ def test_compiled_backward_pass_takes_the_kept_scores(emulator):
     assert emulator.launches.count("block_scores") == 3  # the scores once, and two for the query's gradient
 
 
-@pytest.mark.parametrize("name", ["recurrent", "dense"])
+@pytest.mark.parametrize("name", ["recurrent", "dense", "matmul"])
 def test_compiled_with_autocast_and_checkpointing(device, backend, name):
     def layer(*arguments):
         with torch.autocast(device, torch.bfloat16):
             return checkpoint(CASES[name].ours, *arguments, use_reentrant=False)
 
     inputs, compiled = CASES[name].inputs(device), torch.compile(layer, fullgraph=True, backend=backend)
-    assert_same_bits(both_passes(compiled, inputs, None), both_passes(layer, inputs, None))
+    assert_like_eager(CASES[name], both_passes(compiled, inputs, None), both_passes(layer, inputs, None), "bfloat16")
 
 
 def serve(query, rows, cache, plan):
@@ -128,7 +137,7 @@ def test_cuda_graphs_of_torch_compile(cuda, case):
     for _ in range(4):  # a warm-up, a recording and two replays
         inputs = case.inputs(cuda)
         torch.compiler.cudagraph_mark_step_begin()
-        assert_same_bits(both_passes(compiled, inputs, plan_of()), both_passes(case.ours, inputs, plan_of()))
+        assert_like_eager(case, both_passes(compiled, inputs, plan_of()), both_passes(case.ours, inputs, plan_of()))
 
 
 @pytest.mark.gpu

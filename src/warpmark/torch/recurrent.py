@@ -48,7 +48,8 @@ def _bytes_to_keep(inputs: Sequence[Any], options: tuple[bool, bool]) -> int:
     given = [(name, tensor) for name, tensor in zip(_INPUTS, inputs, strict=True) if tensor is not None]
     if not torch.is_grad_enabled() or not any(tensor.requires_grad for _, tensor in given) or inputs[0].is_meta:
         return 0
-    if torch.compiler.is_compiling() and not all(has_static_value(n) for _, tensor in given for n in tensor.shape):
+    is_traced = torch.compiler.is_compiling() or type(inputs[0]) is not Tensor
+    if is_traced and not all(has_static_value(n) for _, tensor in given for n in tensor.shape):
         return 0
     arrays = tuple([(name, tensor.dtype, tensor.shape) for name, tensor in given])
     return _planned_bytes(inputs[0].device.index or 0, arrays, options)  # type: ignore[no-any-return]
