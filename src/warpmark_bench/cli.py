@@ -12,6 +12,8 @@ COMMANDS = (
     "show",
     "check",
     "init",
+    "site",
+    "chart",
     "upload",
 )
 
