@@ -76,6 +76,10 @@ def test_call_times_are_compared_where_there_is_no_device_time(new_project):
     project.record(project.commits[0], {CALL: {A: 500e-6}})
     project.write_table("ops.a.forward = { peer = 'peer', device_us = 1, call_us = 1500 }")
     assert speedups(project) == [("peer", 3, False)]
+    warpmark("chart", "speed.svg")
+    text = "".join(ElementTree.parse("speed.svg").getroot().itertext())
+    assert "ops*" in text
+    assert "* in call time" in text
 
 
 @pytest.mark.parametrize(

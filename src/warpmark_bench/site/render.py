@@ -46,7 +46,7 @@ def chart(card: Card) -> str:
     for family in card.families:
         for row in family.rows:
             if row.speedups:
-                lines[family.name, "backward" in row.time.part].append(row.speedups[0])
+                lines[family.name, "backward" in row.time.part, row.device is None].append(row.speedups[0])
     return _render("chart.svg", card=card, lines=lines)
 
 
