@@ -135,6 +135,14 @@ def test_what_cannot_be_judged(tracked, changes, words):
     assert words in check(status=2)
 
 
+def test_a_model_with_nothing_to_compare_is_no_pass_and_no_obstacle(tracked):
+    for _ in range(2):
+        tracked.record(gpu="no-gpu", **dict.fromkeys(SERIES, math.nan))
+    assert "0 series compared" in check(status=2)
+    tracked.record()
+    check(status=0)
+
+
 def test_creep_is_drift(tracked):
     for percent in (1, 2, 3):
         tracked.record(device=1 + percent / 100 - 1e-9)

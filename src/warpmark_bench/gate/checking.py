@@ -25,7 +25,8 @@ class Outcome:
         verdicts = {finding.verdict for comparison in self.comparisons for finding in comparison.findings}
         if Verdict.REGRESSION in verdicts:
             return REGRESSION
-        return CANNOT_JUDGE if self.obstacles or Verdict.DOUBT in verdicts else CLEAN
+        is_empty = not any(comparison.compared for comparison in self.comparisons)
+        return CANNOT_JUDGE if self.obstacles or is_empty or Verdict.DOUBT in verdicts else CLEAN
 
 
 class Check:
@@ -91,8 +92,6 @@ class Check:
             obstacles.append(f"the two runs' calibrations of {gpu} are too far apart to compare their times")
         if redefined := comparison.redefined:
             obstacles.append(f"{len(redefined)} series on {gpu} changed their version, such as {redefined[0]}")
-        if not comparison.compared and not comparison.findings:
-            obstacles.append(f"the two runs on {gpu} have no series to compare")
         if selection := comparison.head.selection:
             self.outcome.notes.append(f"only the series that match {' or '.join(selection)} were measured")
         names = [str(series) for series in comparison.series()]
