@@ -50,7 +50,7 @@ def check(
         outcome = checking.outcome
     except (project.ProjectError, wm.NoDeviceError, OSError) as error:
         outcome = Outcome(obstacles=[str(error)])
-    print(wording.as_text(root, outcome))
+    typer.echo(wording.as_text(root, outcome).encode())  # an encoding error would exit with 1, like a regression
     if markdown:
         markdown.write_text(wording.as_markdown(root, outcome), "utf-8")
     raise typer.Exit(outcome.status)

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from warpmark_bench import project, recorded
-from warpmark_bench.gate.rules import Comparison, Verdict
+from warpmark_bench.gate.findings import Verdict
+from warpmark_bench.gate.rules import Comparison
 from warpmark_bench.gate.settings import accepted_since, load_settings
 from warpmark_bench.project import ProjectError, git
 from warpmark_bench.recorded import Benchmark, Run

@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from warpmark_bench import recorded
-from warpmark_bench.gate.rules import Comparison, Series
+from warpmark_bench.gate.findings import Series
+from warpmark_bench.gate.rules import Comparison
 from warpmark_bench.recorded import Benchmark, Run
 from warpmark_bench.runner import open_runner
 from warpmark_bench.selection import CALIBRATION, pattern_for

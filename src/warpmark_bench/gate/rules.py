@@ -3,94 +3,16 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from enum import Enum, auto
 from itertools import pairwise
 
+from warpmark_bench.gate.findings import Change, Event, Finding, Kind, Series, Verdict, rise
 from warpmark_bench.gate.noise import Hardware, scatter, usual_noise
 from warpmark_bench.gate.settings import REMOVED, Acceptance
 from warpmark_bench.recorded import Benchmark, Key, Run
 from warpmark_bench.selection import CALIBRATION
 
 TIME_TOLERANCE = 0.03
-DOUBLING = 1.0
-
-
-class Kind(Enum):
-    DEVICE_TIME = auto()
-    HOST_TIME = auto()
-    ERROR = auto()
-    COUNT = auto()  # must not rise at all
-    OTHER = auto()  # must only keep its value coming
-
-
-class Verdict(Enum):
-    REGRESSION = auto()
-    DOUBT = auto()
-    ACCEPTED = auto()
-
-
-class Event(Enum):
-    ROSE = auto()
-    DRIFTED = auto()
-    FAILED = auto()
-    VANISHED = auto()
-
-
-@dataclass(frozen=True)
-class Series:
-    benchmark: str
-    key: Key
-    unit: str
-    case: str | None  # its first parameter, if that is a case
-
-    def __str__(self) -> str:
-        return f"{self.benchmark}({', '.join(self.key)})" if self.key else self.benchmark
-
-    @property
-    def kind(self) -> Kind:
-        method = self.benchmark.rpartition(".")[2]
-        if method == "track_device_time":
-            return Kind.DEVICE_TIME
-        if self.unit == "seconds" or method == "track_call_time":
-            return Kind.HOST_TIME
-        if method == "track_error":
-            return Kind.ERROR
-        return Kind.COUNT if method in ("track_spills", "track_scratch_memory", "track_differing_bits") else Kind.OTHER
-
-    @property
-    def is_time(self) -> bool:
-        return self.kind in (Kind.DEVICE_TIME, Kind.HOST_TIME)
-
-    def value(self, run: Run) -> float | None:
-        return run.results[self.benchmark].values.get(self.key) if self.benchmark in run.results else None
-
-    def failed(self, run: Run) -> bool:
-        value = run.results[self.benchmark].values.get(self.key, 0) if self.benchmark in run.results else 0
-        return value is None or math.isinf(value)
-
-
-@dataclass(frozen=True)
-class Change:
-    before: float  # as measured
-    after: float
-    expected: float  # `before`, on the hardware of `after`
-    tolerance: float
-    noise: float = 0.0
-
-    @property
-    def rise(self) -> float:
-        return _rise(self.expected, self.after)
-
-
-@dataclass(frozen=True)
-class Finding:
-    verdict: Verdict
-    event: Event
-    series: Series
-    good: str  # it happened after this commit,
-    bad: str  # and no later than this one
-    change: Change | None = None
-    reason: str = ""  # of an acceptance
+DOUBLING = 1.0  # as a rise
 
 
 @dataclass(frozen=True)
@@ -163,7 +85,7 @@ class Comparison:
         finding = None
         if step.rise > step.tolerance:
             verdict = Verdict.REGRESSION if step.rise > step.noise else Verdict.DOUBT
-            if base.allowed > base.expected and _rise(base.allowed, head.value) <= min(step.noise, step.tolerance):
+            if base.allowed > base.expected and rise(base.allowed, head.value) <= min(step.noise, step.tolerance):
                 verdict = Verdict.ACCEPTED
             reason = "; ".join(entry.reason for entry in self._acceptances(series, base.run))
             finding = Finding(verdict, Event.ROSE, series, *_steepest([base, *later], "expected"), step, reason)
@@ -172,7 +94,7 @@ class Comparison:
 
         best = _best_sustained(earlier)
         drift = self._change(series, earlier[best], head, host_share, spread)
-        if _rise(earlier[best].allowed, head.value) > max(drift.tolerance, drift.noise):
+        if rise(earlier[best].allowed, head.value) > max(drift.tolerance, drift.noise):
             good, bad = _whole_or_steepest([*earlier[best:], *later], drift.tolerance)
             return Finding(Verdict.REGRESSION, Event.DRIFTED, series, good, bad, drift)
         return finding
@@ -230,10 +152,6 @@ class Comparison:
         return [entry for entry in self._accepted.get(since.commit, ()) if entry.names(str(series))]
 
 
-def _rise(before: float, after: float) -> float:
-    return after / before - 1 if before else math.inf if after > 0 else 0.0
-
-
 def _best_sustained(points: Sequence[_Point]) -> int:
     """The lowest level that two runs in a row have met, or that the series began with. The latest, in a tie."""
     levels = [point.allowed for point in points]
@@ -248,10 +166,8 @@ def _steepest(points: Sequence[_Point], level: str) -> tuple[str, str]:
 
 def _whole_or_steepest(points: Sequence[_Point], tolerance: float) -> tuple[str, str]:
     """Drift belongs to one step if the others together are within the tolerance."""
+    first, last = points[0], points[-1]
     steepest = max(new.allowed - old.allowed for old, new in pairwise(points))
-    if (
-        _rise(points[0].allowed, points[-1].allowed - steepest) <= tolerance
-        and steepest > tolerance * points[0].allowed
-    ):
+    if last.allowed - first.allowed - steepest <= tolerance * first.allowed < steepest:
         return _steepest(points, "allowed")
-    return points[0].run.commit, points[-1].run.commit
+    return first.run.commit, last.run.commit

@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from warpmark_bench.gate.checking import CANNOT_JUDGE, CLEAN, REGRESSION, Outcome
-from warpmark_bench.gate.rules import Change, Comparison, Event, Finding, Kind, Verdict
+from warpmark_bench.gate.findings import Change, Event, Finding, Kind, Verdict
+from warpmark_bench.gate.rules import Comparison
 from warpmark_bench.gate.settings import REMOVED
 from warpmark_bench.project import git
 from warpmark_bench.selection import CASES_VARIABLE, pattern_for
