@@ -11,7 +11,7 @@ from cuda.bindings import driver
 
 from warpmark.runtime.driver import checked
 
-MOST_THREADS = 16
+MOST_THREADS = 12  # more lose as much time waiting for the GIL as they gain
 
 _Replies = SimpleQueue[Exception | None]
 _Jobs = SimpleQueue[tuple[Callable[[], None], Any, _Replies]]

@@ -21,7 +21,7 @@ SMALL_BYTES = 64 << 10
 # Up to this size, waking threads costs an upload more than it saves.
 ONE_THREAD_BYTES = 8 << 20
 BLOCK_BYTES = 64 << 20
-PIECE_BYTES = 2 << 20
+PIECE_BYTES = 2732 << 10  # two of a block for each thread, so that the bus carries the first while it copies the second
 
 _LEGACY_STREAM, _PER_THREAD_STREAM = 1, 2  # from cuda.h
 
