@@ -16,8 +16,10 @@ class TestElementwise(CallRules):
         return {"x": normal(problem[0], seed=2 * seed), "y": normal(problem[1], seed=2 * seed + 1)}
 
     def call(self, arrays):
-        """A chain, so that a kernel which starts too early reads poison."""
-        return {"z": wm.multiply(wm.gelu(wm.add(arrays["x"], arrays["y"])), arrays["x"])}
+        """A chain, so that a kernel which starts too early reads poison. A graph needs all three results kept."""
+        total = wm.add(arrays["x"], arrays["y"])
+        activation = wm.gelu(total)
+        return {"total": total, "activation": activation, "product": wm.multiply(activation, arrays["x"])}
 
 
 def zeros(*shape, dtype="float32"):
