@@ -66,7 +66,7 @@ class PaddedCache:
             model(prompt[None], self.slots[: len(prompt)], partial(attend, sequence))
 
     def start_step(self, positions: np.ndarray) -> None:
-        self.positions.copy_(torch.from_numpy(positions))
+        self.positions.copy_(torch.from_numpy(positions), non_blocking=True)
         self.mask.masked_fill_(self.slots <= self.positions[:, None, None, None], 0)
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -90,13 +90,15 @@ def captured(call: Callable[[], Tensor]) -> Callable[[], Tensor]:
 def main(
     steps: Annotated[int, typer.Option(min=1, help="New tokens for each sequence.")] = 200,
     batch: Count = 64,
-    longest: Annotated[int, typer.Option(min=1, help="The prompts' lengths are spread evenly up to this.")] = 8192,
-    layers: Count = 4,
+    longest: Annotated[int, typer.Option(min=1, help="The prompts have random lengths up to this.")] = 8192,
+    layers: Count = 12,
     graph: Annotated[bool, typer.Option(help="Replay each step as a CUDA graph.")] = True,
 ) -> dict[str, Run]:
     """Decode greedily with a small transformer of random weights, from a paged cache and from a padded one."""
-    device, lengths = comparison.gpu(), np.linspace(longest, 0, batch, endpoint=False).astype(int).clip(1)
+    device, lengths = comparison.gpu(), np.random.default_rng(0).integers(1, longest + 1, batch)
     model = Decoder(layers, longest + steps).to(device, DTYPE)
+    for layer in model.layers:
+        layer.project[1].weight *= 2  # or attention would be a near-even mean, on which no token depends
     prompts = [torch.randint(VOCABULARY, (length,), device=device) for length in lengths]
     first_tokens = torch.randint(VOCABULARY, (batch,), device=device)
 
@@ -112,10 +114,11 @@ def main(
         replay = captured(choose) if graph else choose
 
         def step(index: int) -> Tensor:
-            cache.start_step(lengths + index)
             chosen = replay()
             tokens.copy_(chosen if given is None else given[index])
             positions.add_(1)
+            if index + 1 < steps:
+                cache.start_step(lengths + index + 1)  # the host's part of it runs while the GPU is still busy
             return chosen
 
         return comparison.run(name, step, steps)

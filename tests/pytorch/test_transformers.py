@@ -138,8 +138,9 @@ def test_what_cannot_be_honoured_is_refused(device, extra, message):
 
 def test_compiled_model_stops_at_a_mask_that_it_cannot_honour(emulator):
     ours, _ = models("llama", "cpu", num_hidden_layers=1, use_cache=False)
-    with pytest.raises(RuntimeError, match="padding between tokens"):
+    with pytest.raises(RuntimeError, match="padding between tokens") as refusal:
         torch.compile(ours, fullgraph=True, backend="eager")(torch.tensor([[1, 2, 3]]), torch.tensor([[1, 0, 1]]))
+    assert not set(str(refusal.value)) & set("'\"")  # on a GPU they would end the kernel's string
 
 
 def test_dropout_is_refused_in_training_alone(device):

@@ -5,6 +5,7 @@ goes to the multiprocessor that falls idle first.
 """
 
 import math
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -70,6 +71,12 @@ def _even_time(blocks: np.ndarray, copies: int, multiprocessors: int) -> float:
 
 def choose_pieces(blocks: np.ndarray, copies: int, multiprocessors: int, is_memory_bound: bool) -> Pieces | None:
     """Cuts the keys of the tiles that would keep the others waiting. Returns None where that does not pay."""
+    return _chosen_pieces(blocks.astype(np.int64, copy=False).tobytes(), copies, multiprocessors, bool(is_memory_bound))
+
+
+@lru_cache(maxsize=8)  # a decoding step often has as many blocks as the step before
+def _chosen_pieces(packed_blocks: bytes, copies: int, multiprocessors: int, is_memory_bound: bool) -> Pieces | None:
+    blocks = np.frombuffer(packed_blocks, np.int64)
     slots = most_slots(copies, multiprocessors)
     if slots < 2 or not len(blocks):
         return None

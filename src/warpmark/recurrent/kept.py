@@ -1,11 +1,11 @@
 """A Saved whose memory the caller holds as an array, as an autograd engine must: it may move or recompute any array."""
 
-from functools import lru_cache
+from collections.abc import Mapping
 from typing import Any
 
 from warpmark.recurrent.planning import plan_forward
 from warpmark.runtime.arrays import Array
-from warpmark.runtime.device import on_forget, open_device
+from warpmark.runtime.device import open_device
 from warpmark.runtime.operation import Saved
 from warpmark.runtime.plan import SAVED
 from warpmark.runtime.views import View
@@ -31,13 +31,6 @@ class Kept(Saved):
         return owners[0]
 
 
-@lru_cache(maxsize=512)
-def kept_bytes(
-    device: int, arrays: tuple[tuple[str, str, tuple[int, ...]], ...], include_current: bool, return_state: bool
-) -> int:
-    """How much a forward call leaves, given each array's name, type and shape. Strides play no part."""
-    views = {name: View.contiguous(name, dtype, shape) for name, dtype, shape in arrays}
+def kept_bytes(device: int, views: Mapping[str, View], include_current: bool, return_state: bool) -> int:
+    """How much a forward call leaves. The views' strides play no part."""
     return plan_forward(open_device(device).gpu, views, True, include_current, return_state).sizes[SAVED]
-
-
-on_forget.append(kept_bytes.cache_clear)

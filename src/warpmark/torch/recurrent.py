@@ -1,6 +1,7 @@
 """Recurrent attention as an operator."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import compress
 from typing import Any
 
@@ -10,6 +11,8 @@ from torch.fx.experimental.symbolic_shapes import has_static_value
 
 import warpmark as wm
 from warpmark.recurrent.kept import Kept, kept_bytes
+from warpmark.runtime.device import on_forget
+from warpmark.runtime.views import View
 from warpmark.torch.operators import define, differentiate
 from warpmark.torch.tensors import (
     autocast,
@@ -45,20 +48,28 @@ def recurrent_attention(
 
 def _bytes_to_keep(inputs: Sequence[Any], options: tuple[bool, bool]) -> int:
     """A compiled graph must know the size beforehand, so with dynamic shapes the backward pass recomputes instead."""
-    given = [(name, tensor) for name, tensor in zip(_INPUTS, inputs, strict=True) if tensor is not None]
-    if not torch.is_grad_enabled() or not any(tensor.requires_grad for _, tensor in given) or inputs[0].is_meta:
+    query, given = inputs[0], [tensor for tensor in inputs if tensor is not None]
+    if not torch.is_grad_enabled() or not any([tensor.requires_grad for tensor in given]) or query.is_meta:
         return 0
-    is_traced = torch.compiler.is_compiling() or type(inputs[0]) is not Tensor
-    if is_traced and not all(has_static_value(n) for _, tensor in given for n in tensor.shape):
+    is_traced = torch.compiler.is_compiling() or type(query) is not Tensor
+    if is_traced and not all(has_static_value(size) for tensor in given for size in tensor.shape):
         return 0
-    arrays = tuple([(name, tensor.dtype, tensor.shape) for name, tensor in given])
-    return _planned_bytes(inputs[0].device.index or 0, arrays, options)  # type: ignore[no-any-return]
+    forms = tuple([None if tensor is None else (tensor.dtype, tensor.shape) for tensor in inputs])
+    return _constant_bytes(query.device.index or 0, forms, options)  # type: ignore[no-any-return]
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _planned_bytes(device: int, arrays: Sequence[tuple[str, Any, Any]], options: tuple[bool, bool]) -> int:
-    named = tuple([(name, str(dtype).removeprefix("torch."), tuple(shape)) for name, dtype, shape in arrays])
-    return kept_bytes(device, named, *options)
+@lru_cache(maxsize=512)
+def _planned_bytes(device: int, forms: Sequence[Any], options: tuple[bool, bool]) -> int:
+    views = {
+        name: View.contiguous(name, str(form[0]).removeprefix("torch."), tuple(form[1]))
+        for name, form in zip(_INPUTS, forms, strict=True)
+        if form
+    }
+    return kept_bytes(device, views, *options)
+
+
+on_forget.append(_planned_bytes.cache_clear)
+_constant_bytes = torch.compiler.assume_constant_result(lambda *arguments: _planned_bytes(*arguments))
 
 
 def _forward(*arguments: Any) -> tuple[Tensor | None, ...]:

@@ -23,11 +23,12 @@ _BYSTANDERS = frozenset(
         *("use_cache", "return_dict", "output_hidden_states", "output_router_logits", "deterministic"),
     }
 )
-_OTHER_BACK_END = 'use attn_implementation="sdpa" or "eager"'
+# Without quotes, which the compiler would paste unescaped into a kernel's assertion.
+_OTHER_BACK_END = "set attn_implementation to sdpa or eager"
 _UNFIT_MASK = (
     "warpmark takes causal or full attention over one unbroken range of keys in each sequence, and this mask is"
     " something else: padding between tokens (generate with left padding), packed sequences, a window shorter than"
-    f" the sequence, or a pattern of the model's own. For those, {_OTHER_BACK_END}"
+    f" the sequence, or another pattern. For those, {_OTHER_BACK_END}"
 )
 
 
