@@ -38,7 +38,7 @@ class Bdh(nn.Module):
     def forward(self, tokens: Tensor, layer: Callable[["Bdh", Tensor], Tensor]) -> Tensor:
         """`layer` is the method below, compiled or not. Compiling the whole loop would take several times as long."""
         # A product, since PyTorch sums the gradient of a lookup in no fixed order.
-        x = _normalized(functional.one_hot(tokens, VOCABULARY).float() @ self.embedding).float()[:, None]
+        x = _normalized(functional.one_hot(tokens, VOCABULARY).float() @ self.embedding)[:, None]
         for _ in range(self.layers):
             x = layer(self, x)
         return x[:, 0] @ self.readout

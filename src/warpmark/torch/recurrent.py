@@ -49,7 +49,7 @@ def recurrent_attention(
 def _bytes_to_keep(inputs: Sequence[Any], options: tuple[bool, bool]) -> int:
     """A compiled graph must know the size beforehand, so with dynamic shapes the backward pass recomputes instead."""
     query, given = inputs[0], [tensor for tensor in inputs if tensor is not None]
-    if not torch.is_grad_enabled() or not any([tensor.requires_grad for tensor in given]) or query.is_meta:
+    if not torch.is_grad_enabled() or not any(tensor.requires_grad for tensor in given) or query.is_meta:
         return 0
     is_traced = torch.compiler.is_compiling() or type(query) is not Tensor
     if is_traced and not all(has_static_value(size) for tensor in given for size in tensor.shape):
