@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import warpmark as wm
 from tests.gpu import layouts
 from tests.gpu.calls import each, each_dtype, on_both_paths
 from tests.gpu.layouts import fenced
@@ -18,8 +19,9 @@ from tests.gpu.matmul.products import (
     operands,
     transposed,
 )
-from tests.gpu.single_arrays import assert_same_bits
+from tests.gpu.single_arrays import assert_same_bits, normal, on_device
 from warpmark.runtime.launch import loaded_kernel_count
+from warpmark_bench.errors import allowed_error, relative_error
 
 pytestmark = on_both_paths
 
@@ -70,6 +72,17 @@ def test_the_epilogue_of_a_long_sum_runs_once_on_the_whole(dtype):
 @each_width
 def test_many_more_tiles_than_multiprocessors(dtype):
     check(*operands(dtype, (1100, 136, 1304), ((7,), (7,))))
+
+
+@each_width
+def test_a_product_that_fills_the_gpu_for_long_is_right_every_time(dtype):
+    """A race between loading and multiplying spoils a rare tile, and only under full load."""
+    a, b = operands(dtype, (2048, 2048, 2048), ((4, 1), (2,)))
+    arrays, probes = (on_device(a), on_device(b)), normal((2048, 4)).astype(np.float64)
+    first = wm.to_host(wm.matmul(*arrays))
+    assert relative_error(first @ probes, a @ (b @ probes)) <= allowed_error(dtype)
+    for result in [wm.matmul(*arrays) for _ in range(8)]:
+        assert np.array_equal(wm.to_host(result).view(np.uint32), first.view(np.uint32))
 
 
 @each_dtype
