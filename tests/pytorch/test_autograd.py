@@ -13,6 +13,7 @@ import warpmark.torch as wt
 from tests.pytorch.cases import (
     CASES,
     WIDTH,
+    Recorder,
     assert_follows_formula,
     assert_same_bits,
     both_passes,
@@ -45,6 +46,33 @@ def test_gradient_of_a_sum(device, case):
     output = case.ours(*inputs, plan_of())[0]
     expected = torch.autograd.grad(output, inputs, torch.ones_like(output), retain_graph=True)
     assert_same_bits(torch.autograd.grad(output.sum(), inputs), expected)
+
+
+@each_case
+def test_gradients_that_are_only_a_flag(device, case):
+    inputs = case.inputs(device)
+    output = case.ours(*inputs, plan_of())[0]
+    zeros, ones = torch._efficientzerotensor(output.shape, device=device), torch.ones_like(output)
+    for flagged, plain in (zeros, 0 * ones), (torch._neg_view(ones), -ones):
+        assert_same_bits(*(torch.autograd.grad(output, inputs, x, retain_graph=True) for x in (flagged, plain)))
+
+
+@each_case
+def test_the_dispatcher_changes_no_bit(device, case):
+    inputs = case.inputs(device)
+    with Recorder() as recorder:
+        dispatched = both_passes(case.ours, inputs, plan_of())
+    assert len(recorder.calls) >= 2
+    assert_same_bits(dispatched, both_passes(case.ours, inputs, plan_of()))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_tracing_and_mapping_see_the_operator(device):
+    def attend(x):
+        return wt.attention(x, x, x)[0]
+
+    first, second = batch = torch.randn(2, 1, 1, 5, WIDTH, device=device)
+    assert_same_bits([torch.jit.trace(attend, first)(second), torch.vmap(attend)(batch)[1]], [attend(second)] * 2)
 
 
 def test_gradients_that_are_not_needed_cost_no_launch(emulator):

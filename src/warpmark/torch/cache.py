@@ -8,7 +8,7 @@ from torch import Tensor
 
 import warpmark as wm
 from warpmark.flash.tickets import redeem
-from warpmark.torch.operators import define, differentiate
+from warpmark.torch.operators import Operator
 from warpmark.torch.plans import PAGED_TAGS, ticket_of
 from warpmark.torch.tensors import autocast, require_tensors
 
@@ -67,13 +67,13 @@ def _written_slots(slots: Tensor, writers: Tensor, row_count: int) -> Tensor:
     return slots[places].masked_fill(places[:, None, None] < 0, 0)
 
 
-_in_place = define(
+_in_place = Operator(
     "append_to_cache_(Tensor(a!) cache, Tensor rows, Tensor plan) -> ()", _write, lambda *_: None, PAGED_TAGS
 )
-_copying = define(
+_copying = Operator(
     "append_to_cache(Tensor cache, Tensor rows, Tensor plan) -> Tensor",
     _write_to_copy,
     lambda cache, *_: cache.new_empty(cache.shape),
     PAGED_TAGS,
 )
-differentiate(_copying, _save, _gradients)
+_copying.differentiate(_save, _gradients)

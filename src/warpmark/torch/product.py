@@ -9,7 +9,7 @@ from torch import Tensor
 
 import warpmark as wm
 from warpmark.product.problem import MOST_STEPS, addend_name, checked_steps
-from warpmark.torch.operators import define, differentiate
+from warpmark.torch.operators import Operator
 from warpmark.torch.tensors import autocast, require_tensors, with_contiguous_rows
 
 _ADD = "add"
@@ -99,10 +99,10 @@ def _summed_product(left: Tensor, right: Tensor, shape: Sequence[int], precision
 
 
 # The addends are no list, so that autograd sees each as an argument.
-_operator = define(
+_operator = Operator(
     "matmul(Tensor a, Tensor b, str steps, str precision,"
     f" {', '.join(f'Tensor? addend{index}=None' for index in range(MOST_STEPS))}) -> Tensor",
     _forward,
     _fake_forward,
 )
-differentiate(_operator, _save, _gradients)
+_operator.differentiate(_save, _gradients)

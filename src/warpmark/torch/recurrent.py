@@ -13,7 +13,7 @@ import warpmark as wm
 from warpmark.recurrent.kept import Kept, kept_bytes
 from warpmark.runtime.device import on_forget
 from warpmark.runtime.views import View
-from warpmark.torch.operators import define, differentiate
+from warpmark.torch.operators import Operator
 from warpmark.torch.tensors import (
     autocast,
     fake_gradients,
@@ -122,16 +122,16 @@ def _gradients(ctx: Any, saved: Sequence[Any], grad_context: Any, grad_state: An
     return _backward_operator(*saved, grad_context, grad_state, ctx.include_current, ctx.needs_input_grad[:5])
 
 
-_operator = define(
+_operator = Operator(
     f"recurrent_attention({_INPUT_SCHEMA}, bool include_current, bool return_state, int keep_bytes)"
     " -> (Tensor, Tensor?, Tensor?)",
     _forward,
     _fake_forward,
 )
-_backward_operator = define(
+_backward_operator = Operator(
     f"recurrent_attention_backward({_INPUT_SCHEMA}, Tensor? kept, Tensor grad_context, Tensor? grad_state,"
     " bool include_current, bool[] need) -> (Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)",
     _backward,
     lambda *arguments: fake_gradients(arguments[:5], arguments[-1]),
 )
-differentiate(_operator, _save, _gradients)
+_operator.differentiate(_save, _gradients)

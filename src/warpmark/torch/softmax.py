@@ -10,7 +10,7 @@ from torch import Tensor
 import warpmark as wm
 from warpmark.flash.api import mla_options, score_options
 from warpmark.flash.tickets import redeem
-from warpmark.torch.operators import define, differentiate
+from warpmark.torch.operators import Operator
 from warpmark.torch.plans import PAGED_TAGS, ticket_of
 from warpmark.torch.tensors import (
     autocast,
@@ -71,7 +71,9 @@ def paged_mla(
     return output, lse
 
 
-def _define(run: Callable[..., Any], run_backward: Callable[..., Any], names: Sequence[str], is_paged: bool) -> Any:
+def _define(
+    run: Callable[..., Any], run_backward: Callable[..., Any], names: Sequence[str], is_paged: bool
+) -> Operator:
     """An operator takes the named inputs, what says which keys a row sees, `causal` and `scale`.
 
     The third input is the value.
@@ -109,17 +111,17 @@ def _define(run: Callable[..., Any], run_backward: Callable[..., Any], names: Se
             grad_output = torch.zeros_like(saved[-2])
         return backward_operator(*saved, grad_output, grad_lse, *ctx.options, ctx.needs_input_grad[:count])
 
-    operator = define(
+    operator = Operator(
         f"{run.__name__}({schema}, bool causal, float? scale) -> (Tensor, Tensor)", forward, fake_forward, tags
     )
-    backward_operator = define(
+    backward_operator = Operator(
         f"{run_backward.__name__}({schema}, Tensor output, Tensor lse, Tensor grad_output, Tensor? grad_lse,"
         f" bool causal, float? scale, bool[] need) -> ({', '.join(['Tensor?'] * count)})",
         backward,
         lambda *arguments: fake_gradients(arguments[:count], arguments[-1]),
         tags,
     )
-    differentiate(operator, save, gradients)
+    operator.differentiate(save, gradients)
     return operator
 
 
