@@ -36,6 +36,11 @@ def identity() -> Identity:
     return Identity(device.name, f"{major}.{minor}", nvml.system_get_driver_version())
 
 
+def card() -> str:
+    """Tells this card from others of its model. It is empty without one."""
+    return str(Device().uuid)[:8] if is_present() else ""
+
+
 def clocks() -> Clocks:
     """Read these straight after the work they describe: an idle GPU slows its clocks."""
     _start_nvml()

@@ -18,7 +18,7 @@ from warpmark_bench.project import ProjectError, load_config, subjects
 Key: TypeAlias = tuple[str, ...]  # one value of each parameter, as text without quotes
 Axes: TypeAlias = tuple[tuple[str, ...], ...]  # each parameter's values, as asv writes them: strings have quotes
 
-SELECTION_KEY = "warpmark_selection"  # our one addition to asv's format
+SELECTION_KEY, CARD_KEY = "warpmark_selection", "warpmark_card"  # our additions to asv's format
 _QUOTED = re.compile(r"""(['"])(\\.|(?!\1)[^\\])*\1""")
 _BENCHMARKS_FILE = "benchmarks.json"
 _TIME_COLUMNS = {"track_device_time": "device_us", "track_call_time": "call_us"}
@@ -55,6 +55,7 @@ class Run:
     measured_at: int
     results: dict[str, Result]  # by benchmark
     selection: tuple[str, ...] = ()  # the patterns that a partial run was limited to
+    card: str = ""  # which card of the model, if the run says
 
 
 @dataclass(frozen=True)
@@ -96,6 +97,7 @@ def load_run(path: Path) -> Run:
             measured_at=max((int(row.get("started_at") or 0) for row in rows.values()), default=0),
             results={name: _result(row) for name, row in rows.items()},
             selection=tuple(map(str, data.get(SELECTION_KEY, ()))),
+            card=str(data.get(CARD_KEY, "")),
         )
 
 

@@ -21,8 +21,9 @@ from asv.results import Results
 from asv.runner import run_benchmarks
 from asv.util import ProcessError, UserError
 
+from warpmark_bench import gpu
 from warpmark_bench.project import CONFIG_NAME, ProjectError, load_config
-from warpmark_bench.recorded import SELECTION_KEY, keys
+from warpmark_bench.recorded import CARD_KEY, SELECTION_KEY, keys
 from warpmark_bench.selection import CALIBRATION, CASES_VARIABLE
 
 NO_GPU = "no GPU"
@@ -137,13 +138,12 @@ class Runner:
             earlier.unlink()
         results.save(str(self.results_dir))
         (path,) = folder.glob("*.json")
-        if patterns:
-            data = json.loads(path.read_bytes())
-            for name, row in data["results"].items():
-                if row[0] is None and row[1]:  # asv fails the points that were not selected too
-                    chosen, count = benchmarks.benchmark_selection[name], math.prod(map(len, row[1]))
-                    row[0] = [None if index in chosen else math.nan for index in range(count)]
-            path.write_text(json.dumps(data | {SELECTION_KEY: list(patterns)}))
+        data = json.loads(path.read_bytes())
+        for name, row in data["results"].items():
+            if row[0] is None and row[1]:  # asv fails the points that were not selected too
+                chosen, count = benchmarks.benchmark_selection[name], math.prod(map(len, row[1]))
+                row[0] = [None if index in chosen else math.nan for index in range(count)]
+        path.write_text(json.dumps(data | {SELECTION_KEY: list(patterns), CARD_KEY: gpu.card()}))
         (folder / "machine.json").write_text(json.dumps(self._machine | {"version": 1}, indent=4, sort_keys=True))
         benchmarks.save()
         return path

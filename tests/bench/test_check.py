@@ -16,6 +16,7 @@ from typer.testing import CliRunner
 
 from tests.bench.repository import Repository
 from warpmark_bench.cli import app
+from warpmark_bench.recorded import CARD_KEY
 
 ROOT = Path(__file__).parents[2]
 DEVICE, CALL = "family.Passes.track_device_time", "family.Passes.track_call_time"
@@ -36,7 +37,7 @@ SERIES = {  # by a short name: the benchmark, its unit and its usual value
 class Tracked(Repository):
     case = "train"
 
-    def record(self, subject="Change", gpu="card", version="1", spread=0.002, **changes):
+    def record(self, subject="Change", gpu="card", version="1", spread=0.002, card="one", **changes):
         """Commits and records. A change is a factor for a time, else a value; None fails and NaN is skipped."""
         commit, declared = self.commit(subject), {"version": 2}
         results = Results({"machine": gpu, "gpu": gpu}, {}, commit, 0, "3.12", "shared", {})
@@ -52,6 +53,8 @@ class Tracked(Repository):
             result = BenchmarkResult([value], [samples], [samples and 1], 0, "", None)
             results.add_result(declared[name], result, record_samples=True)
         results.save(str(self.path / "results"))
+        path = self.path / f"results/{gpu}/{commit[:8]}-shared.json"
+        path.write_text(json.dumps(json.loads(path.read_text()) | {CARD_KEY: card}))
         self.write("results/benchmarks.json", json.dumps(declared))
         return commit
 
@@ -98,8 +101,8 @@ def test_what_is_no_regression(tracked, changes):
     ("changes", "words"),
     [
         ({"device": 1.04}, "track_device_time(train, forward) rose by 4.0%, from 200.0 µs to 208.0 µs"),
-        ({"device": 1.05, "copy": 1.01, "product": 1.01}, "rose by 4.0%"),
-        ({"device": 1.03, "copy": 0.98, "product": 0.98}, "rose by 5.1%"),
+        ({"device": 1.08, "copy": 1.01, "product": 1.01}, "rose by 6.9%"),
+        ({"device": 1.02, "copy": 0.95, "product": 0.95}, "rose by 7.4%"),
         ({"call": 1.1}, "track_call_time(train, forward) rose by 10.0%"),
         ({"error": 1.1e-7}, "from 5.00e-08 to 1.10e-07"),
         ({"spills": 8}, "track_spills(train, forward) rose, from 0 bytes to 8 bytes"),
@@ -124,6 +127,8 @@ def test_what_is_a_regression(tracked, changes, words):
         ({"device": 1.05, "spread": 0.08}, "within the noise"),
         ({"device": 1.09, "product": 1.1}, "within the noise"),
         ({"device": 1.05, "copy": None}, "within the noise"),
+        ({"device": 1.04, "card": "another"}, "within the noise"),
+        ({"device": 1.0395, "copy": 1.0065, "product": 0.998}, "within the noise"),  # decoding on two real H100s
         ({"first_call": 3}, "one sample each"),
         ({"device": 2, "copy": 2, "product": 2}, "too far apart"),
         ({"device": 2, "version": "2"}, "changed their version"),
@@ -141,6 +146,15 @@ def test_a_model_with_nothing_to_compare_is_no_pass_and_no_obstacle(tracked):
     assert "0 series compared" in check(status=2)
     tracked.record()
     check(status=0)
+
+
+def test_what_another_card_leaves_in_doubt_is_caught_back_on_the_first(tracked):
+    for _ in range(2):
+        tracked.record(card="another", device=0.999)
+    planted = tracked.record(card="a third", device=1.04)
+    check(status=2)
+    tracked.record(device=1.04)
+    assert f"Worse at {planted[:8]}" in check(status=1)
 
 
 def test_creep_is_drift(tracked):

@@ -14,6 +14,9 @@ DEVICE_NOISE = 0.01
 DEVICE_NOISE_SECONDS = 0.6e-6
 HOST_NOISE = 0.25
 
+# A kernel that streams from memory can differ by 4% between two cards whose calibrations agree within 1%.
+OTHER_CARD_DOUBT = 0.05
+SAME_CARD_DIFFERENCE = 0.005  # the most by which one card's calibration moves
 UNCALIBRATED_CARD_DOUBT = 0.1
 UNCALIBRATED_HOST_DOUBT = 0.5
 # Past this, one of the cards was shared or held back, and its kernels need not have slowed alike.
@@ -31,18 +34,21 @@ class Hardware:
     card_doubt: float
     host: float
     host_doubt: float
-    is_comparable: bool
+    is_comparable: bool = True
+    is_same_card: bool = False
 
     @classmethod
     def between(cls, old: Run, new: Run) -> "Hardware":
         copy, product, launches = (_ratio(old, new, probe) for probe in ("copy", "product", "launches"))
         host = (launches, max(launches, 1 / launches) - 1) if launches else (1.0, UNCALIBRATED_HOST_DOUBT)
         if not (copy and product):
-            return cls(1.0, UNCALIBRATED_CARD_DOUBT, *host, True)
+            return cls(1.0, UNCALIBRATED_CARD_DOUBT, *host)
         # A kernel may follow the copy, the product or, if latency binds it, neither.
         card = math.sqrt(copy * product)
         difference = max(copy, 1 / copy, product, 1 / product) - 1
-        return cls(card, max(copy, product, 1) / card - 1, *host, difference <= LARGEST_CARD_DIFFERENCE)
+        is_same_card = old.card == new.card and difference <= SAME_CARD_DIFFERENCE
+        doubt = max(max(copy, product, 1) / card - 1, 0.0 if is_same_card else OTHER_CARD_DOUBT)
+        return cls(card, doubt, *host, difference <= LARGEST_CARD_DIFFERENCE, is_same_card)
 
     def factor(self, host_share: float) -> float:
         return (1 - host_share) * self.card + host_share * self.host

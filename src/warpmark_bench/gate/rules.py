@@ -15,7 +15,7 @@ TIME_TOLERANCE = 0.03
 DOUBLING = 1.0  # as a rise
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Point:
     run: Run
     value: float
@@ -92,11 +92,15 @@ class Comparison:
             if verdict is Verdict.REGRESSION:
                 return finding
 
-        best = _best_sustained(earlier)
-        drift = self._change(series, earlier[best], head, host_share, spread)
-        if rise(earlier[best].allowed, head.value) > max(drift.tolerance, drift.noise):
-            good, bad = _whole_or_steepest([*earlier[best:], *later], drift.tolerance)
-            return Finding(Verdict.REGRESSION, Event.DRIFTED, series, good, bad, drift)
+        # This card's own runs can show a drift that the doubt between cards would hide.
+        own = [point for point in earlier if self._hardware[id(point.run)].is_same_card]
+        for best in map(_best_sustained, filter(None, (own, earlier))):
+            drift = self._change(series, best, head, host_share, spread)
+            if rise(best.allowed, head.value) > max(drift.tolerance, drift.noise):
+                since = [*earlier[earlier.index(best) :], *later]
+                return Finding(
+                    Verdict.REGRESSION, Event.DRIFTED, series, *_whole_or_steepest(since, drift.tolerance), drift
+                )
         return finding
 
     def _lost(self, series: Series, event: Event) -> Finding | None:
@@ -152,11 +156,10 @@ class Comparison:
         return [entry for entry in self._accepted.get(since.commit, ()) if entry.names(str(series))]
 
 
-def _best_sustained(points: Sequence[_Point]) -> int:
+def _best_sustained(points: Sequence[_Point]) -> _Point:
     """The lowest level that two runs in a row have met, or that the series began with. The latest, in a tie."""
-    levels = [point.allowed for point in points]
-    held = [index if levels[index] >= levels[index - 1] else index - 1 for index in range(len(levels) - 1, 0, -1)]
-    return min([*held, 0], key=levels.__getitem__)
+    held = [points[0], *(new if new.allowed >= old.allowed else old for old, new in pairwise(points))]
+    return min(reversed(held), key=lambda point: point.allowed)
 
 
 def _steepest(points: Sequence[_Point], level: str) -> tuple[str, str]:
