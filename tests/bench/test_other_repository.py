@@ -148,3 +148,10 @@ def test_init_overwrites_nothing_and_leaves_other_scripts_alone(repository):
     assert "wrote" not in warpmark("init")
     assert repository.git("status", "--porcelain") == ""
     assert {name: (repository.path / name).read_text() for name in theirs} == theirs
+
+
+def test_the_site_shows_the_kernel(repository, toy):
+    toy("Start")
+    warpmark("history")
+    warpmark("site", "--output-dir", "site")
+    assert "large" in (repository.path / "site/index.html").read_text()
