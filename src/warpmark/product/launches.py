@@ -66,10 +66,9 @@ def _launch_tile_kernel(plan: Plan, problem: Problem, tiles: Tiles, target: View
     )
     if dtype == "float32":
         name, other_warpgroups = "split_product", 2
-        config += template_config(parts=1 if problem.precision == "tf32" else 2, v=5)
+        config += template_config(parts=1 if problem.precision == "tf32" else 2)
     else:
         name, other_warpgroups = "native_product", 1
-        config += template_config(lead=0, v=0x41)
     threads = 128 * (other_warpgroups + tiles.rows // 64)
     kernel = Kernel("product", name, threads, gpu.shared_bytes, config, True, cluster_blocks=tiles.cluster_blocks)
     items, order = _tile_order(problem, tiles)

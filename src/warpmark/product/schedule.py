@@ -14,11 +14,11 @@ _LONGEST_PIECE = 1024
 _PIECE_COUNTS = (1, 2, 3, 4, 6, 8, 11, 16, 22, 32, 44, 64, 128)
 # What one slab costs a multiprocessor, by the bytes of an element and the tile's rows and columns.
 _SLAB_CYCLES = {
-    2: {(64, 64): 300, (64, 128): 420, (128, 64): 420, (128, 128): 620, (128, 256): 1080},
-    4: {(64, 64): 1100, (64, 128): 1500, (128, 64): 1500, (128, 128): 2100},
+    2: {(64, 64): 340, (64, 128): 430, (128, 64): 500, (128, 128): 620, (128, 256): 1060},
+    4: {(64, 64): 1500, (64, 128): 2100, (128, 64): 2100, (128, 128): 3000},
 }
 _WIDEST_PORTABLE_TILE = {2: 128, 4: 64}  # for want of registers and shared memory
-_UNALIGNED_CYCLES = 14  # for each row or column of a slab that is loaded by elements
+_UNALIGNED_CYCLES = 20  # for each row or column of a slab that is loaded by elements
 _TILE_CYCLES_PER_COLUMN = 8
 _LAUNCH_CYCLES = 3000
 _MEMORY_BYTES_PER_CYCLE = 13  # for each multiprocessor
@@ -55,11 +55,12 @@ def choose_schedules(gpu: Gpu, problem: Problem) -> list[Tiles] | list[Direct]:
         return [best]
     alike = [tiles for tiles in cycles if tiles.piece_slabs == best.piece_slabs]
     near = [tiles for tiles in alike if cycles[tiles] < _WORTH_TIMING * cycles[best]]
+    may_share_loads = gpu.is_hopper and problem.is_aligned and problem.a.dtype != "float32"  # which L2 does not limit
     schedules = []
     for tiles in sorted(near, key=cycles.__getitem__):
         row_tiles = divide_up(rows, tiles.rows)
         pairs_waste_little = row_tiles % 2 == 0 or row_tiles > 16
-        if gpu.is_hopper and problem.is_aligned and pairs_waste_little and min(tiles.rows, tiles.columns) > 64:
+        if may_share_loads and pairs_waste_little and min(tiles.rows, tiles.columns) > 64:
             schedules.append(tiles._replace(cluster_blocks=2))
         schedules.append(tiles)
     return schedules[:_MOST_CANDIDATES]
@@ -86,7 +87,7 @@ def _tile_cycles(gpu: Gpu, problem: Problem, tiles: Tiles) -> float:
     item_bytes, pieces = ITEM_BYTES[problem.a.dtype], piece_count(problem, tiles)
     items = problem.matrices * pieces * divide_up(rows, tiles.rows) * divide_up(columns, tiles.columns)
     scattered = sum(size for size, (tiled, _) in zip(tiles[:2], problem.operands, strict=True) if not tiled.has_boxes)
-    slab_cycles = max(_SLAB_CYCLES[item_bytes][tiles.rows, tiles.columns], _UNALIGNED_CYCLES * scattered)
+    slab_cycles = _SLAB_CYCLES[item_bytes][tiles.rows, tiles.columns] + _UNALIGNED_CYCLES * scattered
     item_cycles = tiles.piece_slabs * slab_cycles + _TILE_CYCLES_PER_COLUMN * tiles.columns
     bytes_per_cycle = _MEMORY_BYTES_PER_CYCLE * gpu.multiprocessors
     shorter, longer = sorted(
@@ -116,4 +117,4 @@ def _direct_cycles(gpu: Gpu, problem: Problem, direct: Direct) -> float:
     warps = problem.matrices * rows * columns * direct.lanes / 32 / gpu.multiprocessors
     # A warp's load takes a cycle for each line that it touches.
     lines = sum(direct.lanes if abs(stride) > 8 else 1 for stride in (problem.a.strides[3], problem.b.strides[2]))
-    return _LAUNCH_CYCLES + 600 * rounds + warps * ((24 + 8 * lines) * rounds + 20)
+    return _LAUNCH_CYCLES + 800 * rounds + warps * ((34 + 8 * lines) * rounds + 20)

@@ -27,13 +27,13 @@ template <int kWidth, class Tile> INLINE void copy_to_tile(Tile tile, const Tile
 }
 
 // Fills a ring's stage. The warps that call it are those that load native tiles.
-template <int kBlocks = 1, class Tile>
+template <class Tile>
 INLINE void land(Tile tile, const TiledMatrix<float>& source, Position at, const Vacancy& stage) {
   stage.wait();
 #if HOPPER
   if (source.access() == Access::kBoxes) {
     if ((ALL_ALIGNED || uniform_warp_index() == 0) && ptx::is_elected()) {
-      load_boxes<Tile::kRows, Tile::kColumns, kBlocks>(tile.base, source, at, stage.filled);
+      load_boxes<Tile::kRows, Tile::kColumns>(tile.base, source, at, stage.filled);
     }
     return stage.publish();
   }

@@ -21,10 +21,6 @@ template <class Element, bool kTransposed> struct Factor {
   }
 };
 
-struct Nothing {
-  INLINE void operator()(int) const {}
-};
-
 // The kBlocks blocks of a cluster take the same right factor, and share its loads.
 template <class Format_, int kColumns, int kBytesAvailable, int kRows = kProductRows, int kBlocks = 1>
 struct ProductStream {
@@ -34,7 +30,7 @@ struct ProductStream {
   static constexpr int kStages = lesser(kRows == kProductRows ? 6 : 12, kBytesAvailable / Stage::kBytes);
   static constexpr int kLoaderRegisters = Format::kParts == 1 ? 56 : 104;
   static constexpr int kMultiplierRegisters = (504 - kLoaderRegisters) / 2;
-  static constexpr int kLeadBarrier = 1;
+  static constexpr int kLead = lesser(3, kStages - 1), kLeadBarrier = 1;
   static_assert(kStages >= 1);
 
   Ring<Stage, kStages, kBlocks> ring;
@@ -56,11 +52,11 @@ struct ProductStream {
   }
 
   // Forms this warpgroup's rows, from `first_row` on, of the product that `load` brings in.
-  // With kLead, the first warpgroup ends so many slabs ahead, and each one's epilogue falls beside the other's products.
-  template <int kLead = 0, bool kLeftTransposed, bool kRightTransposed, class LeftElement, class RightElement, class Meanwhile = Nothing>
+  // With kStaggers the first warpgroup ends some slabs ahead, so that the tensor cores idle less during epilogues.
+  template <bool kStaggers = false, bool kLeftTransposed, bool kRightTransposed, class LeftElement, class RightElement>
   INLINE void multiply(Accumulator<kColumns>& sums, int first_row, Factor<LeftElement, kLeftTransposed> left,
                        Factor<RightElement, kRightTransposed> right, int slabs, bool accumulates,
-                       bool is_square = false, Meanwhile meanwhile = {}) {
+                       bool is_square = false) {
     // A slab is released one turn late, so that the tensor cores always have the next one queued.
     constexpr bool kOverlaps = HOPPER && Format::kParts == 1;
     if (!kOverlaps && !accumulates) sums.clear();
@@ -71,7 +67,7 @@ struct ProductStream {
       ring.wait_until_full(turn);
       if constexpr (kOverlaps) {
         // With no more slabs than stages, the first warpgroup could signal twice before the second has waited.
-        const bool meets = kLead > 0 && slabs > kStages && slab == slabs - (first_row ? kLead : 1);
+        const bool meets = kStaggers && slabs > kStages && slab == slabs - (first_row ? kLead : 1);
         if (meets && first_row) ptx::sync_threads(kLeadBarrier, 2 * kWarpgroupThreads);
         start_product(sums, a, b, accumulates || slab > 0);
         if (meets && !first_row) ptx::signal_threads(kLeadBarrier, 2 * kWarpgroupThreads);
@@ -81,7 +77,6 @@ struct ProductStream {
         start_sum<lesser(kColumns, HOPPER ? 128 : kPanel)>(sums, a, b);
         ring.release(turn);
       }
-      meanwhile(slab);
     }
     if constexpr (kOverlaps) {
       finish_products(sums);
@@ -102,6 +97,7 @@ struct ProductStream {
     UNROLL for (int panel = 0; panel < kColumns / kPanel; ++panel, ++turn) {
       ring.wait_until_full(turn);
       dots.add(sums.columns(panel * kPanel), read_tile(rows_of(LeftSlab{ring[turn].base}, first_row)));
+      finish_reads();
       ring.release(turn);
     }
     return dots;

@@ -48,6 +48,10 @@ INLINE void arrive_as_warp(u32 barrier) {
   if (ptx::is_elected()) ptx::arrive(barrier);
 }
 
+// An arrival at a barrier can overtake the thread's loads from shared memory, and TMA could then overwrite what they
+// read. So this comes between the two, unless a finished product has used the loaded values.
+INLINE void finish_reads() { ptx::fence_shared_stores(); }
+
 // A ring's stage, as the side that fills it sees it for one turn.
 struct Vacancy {
   u32 tile, filled, emptied, parity;

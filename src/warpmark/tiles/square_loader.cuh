@@ -52,6 +52,7 @@ template <class Element, class Format> struct SquareLoader<Element, Format, true
     const u32 first = landing.at(0, Walk::row(0), Walk::column(0) * sizeof(Element) / 2);
     UNROLL for (int pass = 0; pass < Walk::kPasses; ++pass)
       ptx::load_shared(vectors[pass].words, first + Walk::pass_offset(pass));
+    finish_reads();
     ptx::sync_threads(kThreadBarrier, kWarpgroupThreads);
     if (order.exists && uniform_warp_index() == 0 && ptx::is_elected()) {
       load_boxes<kBoxRows, kPanel>(landing.base, source, at, landed);

@@ -26,11 +26,12 @@ template <class Config> struct DirectProduct {
     ptx::follow_previous_kernel();
     float sum = 0.f;
     KEEP_ROLLED for (int left = exists ? p.a.columns - first : 0; left > 0; left -= kInFlight * lanes) {
-      float part = 0.f;
+      Element factors[2][kInFlight] = {};
       UNROLL for (int i = 0; i < kInFlight; ++i, a += a_step, b += b_step) {
-        const bool is_inside = i * lanes < left;
-        part = fmaf(is_inside ? widen(*a) : 0.f, is_inside ? widen(*b) : 0.f, part);
+        if (i * lanes < left) factors[0][i] = *a, factors[1][i] = *b;
       }
+      float part = 0.f;
+      UNROLL for (int i = 0; i < kInFlight; ++i) part = fmaf(widen(factors[0][i]), widen(factors[1][i]), part);
       sum += part;
     }
     KEEP_ROLLED for (int distance = lanes / 2; distance > 0; distance /= 2) sum += __shfl_xor_sync(~0u, sum, distance);

@@ -11,11 +11,8 @@ template <int kIndex> struct AddMatrix {};
 template <class Step> constexpr int kAddends = 0;
 template <int kIndex> constexpr int kAddends<AddBias<kIndex>> = 1;
 template <int kIndex> constexpr int kAddends<AddMatrix<kIndex>> = 1;
-template <class Step> constexpr bool kIsMatrix = false;
-template <int kIndex> constexpr bool kIsMatrix<AddMatrix<kIndex>> = true;
 
 template <class Element, class... Steps> struct Epilogue {
-  static constexpr bool kAddsMatrix = (kIsMatrix<Steps> || ...);
   static constexpr int kArrays = greater(1, (kAddends<Steps> + ... + 0));
 
   Matrix<Element> addends[kArrays];
@@ -23,7 +20,8 @@ template <class Element, class... Steps> struct Epilogue {
   INLINE void write_one(const Matrix<Element>& result, Position at, float sum) const {
     ((sum = step(Steps(), at, sum)), ...);
     const float values[Vector<Element>::kWidth] = {sum};
-    *reinterpret_cast<typename Region<Element>::Bits*>(result.from(at).corner) = Vector<Element>::rounded(values).words[0];
+    using Bits = typename Region<Element>::Bits;
+    *reinterpret_cast<Bits*>(result.from(at).corner) = Vector<Element>::rounded(values).words[0];
   }
 
   template <class Function> static INLINE float step(Function, Position, float sum) {
@@ -37,14 +35,12 @@ template <class Element, class... Steps> struct Epilogue {
 // The same for a warpgroup's accumulator. Making one starts its reads, so that is done well before `write`.
 template <class Epilogue, int kColumns> struct TileEpilogue;
 template <class Element, class... Steps, int kColumns> struct TileEpilogue<Epilogue<Element, Steps...>, kColumns> {
-  using Bits = typename Region<Element>::Bits;
-  static constexpr int kPairs = kColumns / kPanel;  // of a bias, that each lane holds for its warp
+  static constexpr int kHeld = kColumns / 32;  // values of a bias that each lane holds for its warp
 
-  const Matrix<Element>* addends;
-  Position at;
-  u32 biases[Epilogue<Element, Steps...>::kArrays][kPairs][2];
+  const Matrix<Element>* const addends;
+  const Position at;
+  Element biases[Epilogue<Element, Steps...>::kArrays][kHeld];
 
-  TileEpilogue() = default;
   INLINE TileEpilogue(const Epilogue<Element, Steps...>& steps, Position at) : addends(steps.addends), at(at) {
     (fetch(Steps()), ...);
   }
@@ -63,11 +59,8 @@ template <class Element, class... Steps, int kColumns> struct TileEpilogue<Epilo
   template <class Function> INLINE void fetch(Function) {}
 
   template <int kIndex> INLINE void fetch(AddBias<kIndex>) {
-    const Region<Element> region = addends[kIndex].from({at.batch, at.head, 0, at.column + 2 * lane_index()});
-    UNROLL for (int i = 0; i < 2 * kPairs; ++i) {
-      const int column = i / 2 * kPanel + i % 2;
-      biases[kIndex][i / 2][i % 2] = column < region.columns ? *reinterpret_cast<const Bits*>(region.at(0, column)) : 0;
-    }
+    const Region<Element> region = addends[kIndex].from({at.batch, at.head, 0, at.column + lane_index()});
+    UNROLL for (int i = 0; i < kHeld; ++i) biases[kIndex][i] = 32 * i < region.columns ? *region.at(0, 32 * i) : Element{};
   }
 
   template <int kIndex> INLINE void fetch(AddMatrix<kIndex>) {
@@ -84,16 +77,10 @@ template <class Element, class... Steps, int kColumns> struct TileEpilogue<Epilo
   }
 
   template <int kIndex, class Part> INLINE void apply(AddBias<kIndex>, Part& part, int first) const {
-    UNROLL for (int i = 0; i < part.kCount; i += 4) {
-      const int column = first + column_offset(i), holder = column % kPanel / 2 + lane_index() % 4;
-      const u32 (&held)[2] = biases[kIndex][column / kPanel];
-      float2 bias;
-      if constexpr (kSame<Element, float>) {
-        bias = {__uint_as_float(__shfl_sync(~0u, held[0], holder)), __uint_as_float(__shfl_sync(~0u, held[1], holder))};
-      } else {
-        bias = unpack<Element>(__shfl_sync(~0u, held[0] | held[1] << 16, holder));
-      }
-      part[i] += bias.x, part[i + 1] += bias.y, part[i + 2] += bias.x, part[i + 3] += bias.y;
+    UNROLL for (int i = 0; i < part.kCount; i += i % 2 ? 3 : 1) {
+      const int column = first + column_offset(i);
+      const float bias = __shfl_sync(~0u, widen(biases[kIndex][column / 32]), column % 32 + thread_column());
+      part[i] += bias, part[i + 2] += bias;
     }
   }
 

@@ -13,10 +13,6 @@ template <class Config> struct NativeProduct {
   using Stream = ProductStream<Format<typename Config::Element>, kColumns,
                                Config::kSharedBytes - SharedArena::kSmallBytes - Writer::kBytes, Config::kRows,
                                Config::kClusterBlocks>;
-  template <int kWidth> using Ending = TileEpilogue<typename Config::Steps, kWidth>;
-
-  // So many columns of a tile wait in spare registers, and get their epilogue beside the next tile's products.
-  static constexpr int kWaiting = HOPPER && ALL_ALIGNED && !Config::Steps::kAddsMatrix && Config::kV ? lesser(kColumns, 128) : 0, kPrompt = kColumns - kWaiting;
 
   static INLINE void run(const Params& p) {
     SharedArena arena;
@@ -30,31 +26,14 @@ template <class Config> struct NativeProduct {
       stream.ring.close(stream.turn);
     } else {
       ptx::set_register_count<kMultiplierRegisters, kThreads>();
-      multiply(p, stream, writer, (warpgroup_index() - 1) * kTileRows);
+      const int first_row = (warpgroup_index() - 1) * kTileRows;
+      p.for_each_item([&](const Item& item) INLINE_LAMBDA {
+        const auto epilogue = p.begin_epilogue(item, first_row);
+        Accumulator<kColumns> sums;
+        stream.template multiply<kMultipliers == 2>(sums, first_row, p.left(item), p.right(item), item.slabs, false);
+        epilogue.write(writer, p.result, sums);
+      });
       writer.finish();
     }
-  }
-
-  static INLINE void multiply(const Params& p, Stream& stream, Writer& writer, int first_row) {
-    Accumulator<greater(kWaiting, kPanel)> waiting = {};
-    Ending<waiting.kColumns> later = {};
-    bool is_waiting = false;
-    p.for_each_item([&](const Item& item) INLINE_LAMBDA {
-      const Position at = p.target(item).moved(first_row, 0);
-      const Ending<greater(kPrompt, kPanel)> prompt(p.epilogue, at);
-      // The warpgroups take different slabs for it, so that one always has products under way.
-      const int pause = is_waiting ? lesser(first_row ? (Config::kV >> 4) : (Config::kV & 15) - 1, item.slabs - 1) : -1;
-      Accumulator<kColumns> sums;
-      stream.template multiply<Config::kLead>(sums, first_row, p.left(item), p.right(item), item.slabs, false, false, [&](int slab) INLINE_LAMBDA {
-        if (kWaiting > 0 && slab == pause) later.write(writer, p.result, waiting);
-      });
-      if constexpr (kPrompt > 0) prompt.write(writer, p.result, sums.template columns<kPrompt>(0));
-      if constexpr (kWaiting > 0) {
-        later = {p.epilogue, at.moved(0, kPrompt)};
-        waiting = sums.template columns<kWaiting>(kPrompt);
-        is_waiting = true;
-      }
-    });
-    if (kWaiting > 0) later.write(writer, p.result, waiting);
   }
 };

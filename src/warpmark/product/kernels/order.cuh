@@ -50,7 +50,9 @@ template <class Config> struct TiledProduct {
   INLINE Factor<Element, Config::kTransposedB> right(const Item& item) const {
     return {b, corner<Config::kTransposedB>(item, item.at.column)};
   }
-  static INLINE Position target(const Item& item) { return Config::kWritesPieces ? item.piece_at : item.at; }
+  INLINE TileEpilogue<typename Config::Steps, Config::kColumns> begin_epilogue(const Item& item, int first_row) const {
+    return {epilogue, (Config::kWritesPieces ? item.piece_at : item.at).moved(first_row, 0)};
+  }
   template <class Visit> INLINE void for_each_item(Visit visit) const {
     order.template for_each<Config::kRows, Config::kColumns, Config::kClusterBlocks>(visit);
   }

@@ -14,7 +14,7 @@
 template <class Config> struct SplitProduct {
   using Params = TiledProduct<Config>;
   using Split = Format<float16, Config::kParts>;
-  static constexpr int kRows = Config::kRows, kColumns = Config::kColumns, kBlocks = Config::kClusterBlocks;
+  static constexpr int kRows = Config::kRows, kColumns = Config::kColumns;
   static constexpr int kMultipliers = kRows / kTileRows, kThreads = (2 + kMultipliers) * kWarpgroupThreads;
   using Writer = TileWriter<float, kMultipliers>;
   static constexpr int kLoaders = kLoaderWarps<Format<float16>>, kSplitStages = 2;
@@ -39,7 +39,7 @@ template <class Config> struct SplitProduct {
 
   const Params& p;
   const Ring<Slab<Config::kTransposedA, kRows>, kLeftStages> lefts;
-  const Ring<Slab<Config::kTransposedB, kColumns>, kRightStages, kBlocks> rights;
+  const Ring<Slab<Config::kTransposedB, kColumns>, kRightStages> rights;
   const Ring<SplitSlab, kSplitStages> splits;
   ColumnNotes* const notes;
   Turns<kMultipliers> turns;
@@ -52,7 +52,7 @@ template <class Config> struct SplitProduct {
   static INLINE void run(const Params& p) {
     SharedArena arena;
     SplitProduct block(p, arena);
-    begin_work<kBlocks>();
+    begin_work();
     if (warpgroup_index() == 0) {
       ptx::set_register_count<kLoaderRegisters, kThreads>();
       if (uniform_warp_index() < kLoaders) block.load();
@@ -62,7 +62,7 @@ template <class Config> struct SplitProduct {
     } else {
       ptx::set_register_count<kMultiplierRegisters, kThreads>();
       Writer writer(arena);
-      if (Config::kV & 3) block.turns.begin(warpgroup_index() - 2);
+      block.turns.begin(warpgroup_index() - 2);
       p.for_each_item([&](const Item& item) INLINE_LAMBDA { block.multiply(item, writer); });
       writer.finish();
     }
@@ -71,11 +71,10 @@ template <class Config> struct SplitProduct {
   INLINE void load() {
     p.for_each_item([&](const Item& item) INLINE_LAMBDA {
       KEEP_ROLLED for (int slab = 0; slab < item.slabs; ++slab, ++turn) {
-        land<kBlocks>(rights[turn], p.b, p.right(item).slab(slab), rights.vacancy(turn));
+        land(rights[turn], p.b, p.right(item).slab(slab), rights.vacancy(turn));
         land(lefts[turn], p.a, p.left(item).slab(slab), lefts.vacancy(turn));
       }
     });
-    rights.close(turn);
   }
 
   // Where the tensor cores' depth index `slot` lies in a slab. Any order within 16 gives the same sum, so this is
@@ -89,20 +88,17 @@ template <class Config> struct SplitProduct {
     Peak peak;
     KEEP_ROLLED for (int slab = 0; slab < item.slabs; ++slab, ++turn) {
       rights.wait_until_full(turn);
-      if (kColumns == kWarpgroupThreads || uniform(column < kColumns)) {
-        split_column(column, peak);
-      } else {
-        rights.release(turn);
-        splits.vacancy(turn).wait();
-      }
+      if (kColumns == kWarpgroupThreads || uniform(column < kColumns)) split_column(column, peak);
+      else splits.vacancy(turn).wait();
+      ptx::fence_shared_stores();  // and finishes the reads
       splits.vacancy(turn).publish();
+      rights.release(turn);
     }
   }
 
   INLINE void split_column(int column, Peak& peak) const {
     float values[kPanel];
     read_column(values, column);
-    rights.release(turn);
     const Range range = Range::of<kPanel / 2, 2>(values);
     const float scale = range.scale();
     peak.include(range);
@@ -116,7 +112,6 @@ template <class Config> struct SplitProduct {
       UNROLL for (int part = 0; part < Split::kParts; ++part)
         ptx::store_shared<4>(splits[turn].at(part, column, first), words[part]);
     }
-    ptx::fence_shared_stores();
   }
 
   INLINE void read_column(float (&values)[kPanel], int column) const {
@@ -147,25 +142,23 @@ template <class Config> struct SplitProduct {
   INLINE void add_slab(Accumulator<kColumns>& sums, Peak (&peaks)[2], int first_row) const {
     lefts.wait_until_full(turn);
     Accumulator<kPanel> values = read_rows(first_row);
-    lefts.release(turn);
     Range ranges[] = {Range::of<kPanel / 8, 4>(values.values), Range::of<kPanel / 8, 4>(values.values + 2)};
     UNROLL for (Range& range : ranges) {
       UNROLL for (int bit = 1; bit < 4; bit *= 2)
         range.largest = fmaxf(range.largest, __shfl_xor_sync(~0u, range.largest, bit));
     }
     values.scale_rows({ranges[0].scale(), ranges[1].scale()});
-    Fragments<Split, kPanel> rows(values);
-    if (Config::kV & 4) pin(rows);
+    const Fragments<Split, kPanel> rows(values);
     const float inverse_scales[] = {ranges[0].inverse_scale(), ranges[1].inverse_scale()};
     UNROLL for (int half = 0; half < 2; ++half) peaks[half].include(ranges[half]);
 
     Accumulator<kColumns> product;
     splits.wait_until_full(turn);
-    if (Config::kV & 3) turns.take();
+    turns.take();
     start_product(product, rows, rows_of(splits[turn]));
-    if ((Config::kV & 3) == 1) turns.pass();
     finish_products(product);
-    if ((Config::kV & 3) == 2) turns.pass();
+    turns.pass();
+    lefts.release(turn);
     const float* const of_columns = notes[turn % kSplitStages].inverse_scales + thread_column();
     UNROLL for (int i = 0; i < sums.kCount; ++i) {
       const float2 pair = *reinterpret_cast<const float2*>(of_columns + column_offset(i & ~1));
@@ -182,7 +175,7 @@ template <class Config> struct SplitProduct {
       add_slab(sums, peaks, first_row);
       if (slab + 1 < item.slabs) splits.release(turn);
     }
-    const TileEpilogue<typename Config::Steps, kColumns> epilogue(p.epilogue, p.target(item).moved(first_row, 0));
+    const auto epilogue = p.begin_epilogue(item, first_row);
     const bool stands = is_trustworthy<Split::kParts>(sums, peaks, notes[(turn - 1) % kSplitStages].peaks, item.slabs);
     splits.release(turn - 1);
     if (!stands) form_plain_sums(sums, first_row, p.left(item), p.right(item), item.slabs);

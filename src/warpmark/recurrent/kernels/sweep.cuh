@@ -346,6 +346,7 @@ struct Sweep {
   INLINE float state_term(const Accumulator<kWidth>& from_state, int turn, int length) const {
     RowDots dots;
     dots.add(from_state, read_tile(rows_of(partner[turn])));
+    finish_reads();
     if constexpr (kLoadsPartner) partner.release(turn);
     const float* reading = powers.slope.by_distance(segment.reverse, length) + thread_row();
     return dots.weighted(reading[0], reading[8]);
