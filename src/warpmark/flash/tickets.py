@@ -1,11 +1,12 @@
 """Numbers that stand for page plans where only tensors can go, as in a graph that PyTorch compiled."""
 
 import itertools
-import sys
 import weakref
 from typing import Any
 
 import numpy as np
+
+from warpmark.runtime.arrays import imported_torch
 
 _numbers = itertools.count()
 _plans: dict[int, Any] = {}
@@ -20,7 +21,7 @@ def issue_ticket(plan: object) -> Any:
     ticket = np.array([number])
     _plans[number] = plan
     weakref.finalize(ticket, _plans.pop, number).atexit = False
-    if (torch := sys.modules.get("torch")) is None:
+    if (torch := imported_torch()) is None:
         return ticket
     with torch.inference_mode(False):
         return torch.from_numpy(ticket)

@@ -3,6 +3,7 @@
 import sys
 from abc import ABC, abstractmethod
 from functools import cache
+from importlib import import_module
 from typing import Any
 
 from warpmark.runtime.capture import hold_if_capturing
@@ -149,8 +150,13 @@ def _instance(library: type[Library]) -> Library:
     return library()
 
 
+def imported_torch() -> Any:
+    """PyTorch if the program uses it, or else None. This waits for a thread that is still importing it."""
+    return sys.modules.get("torch") and import_module("torch")
+
+
 @cache
 def library_for(array_type: type) -> Library:
     """The library whose stream and allocator serve a call whose first array has this type."""
-    torch = sys.modules.get("torch")
+    torch = imported_torch()
     return _instance(PyTorch if torch and issubclass(array_type, torch.Tensor) else CuPy)
