@@ -44,7 +44,7 @@ def differing_bits(results: Arrays, others: Arrays) -> int:
     count = 0
     for name, result in results.items():
         changed = result.view("uint8") ^ others[name].view("uint8")
-        if changed.any():
+        if changed.size and changed.max():  # CuPy's `any` would compile for seconds
             count += int(array_module(changed).unpackbits(changed[changed != 0]).sum())
     return count
 
