@@ -55,7 +55,8 @@ def choose_schedules(gpu: Gpu, problem: Problem) -> list[Tiles] | list[Direct]:
         return [best]
     alike = [tiles for tiles in cycles if tiles.piece_slabs == best.piece_slabs]
     near = [tiles for tiles in alike if cycles[tiles] < _WORTH_TIMING * cycles[best]]
-    may_share_loads = gpu.is_hopper and problem.is_aligned and problem.a.dtype != "float32"  # which L2 does not limit
+    # Clusters spare L2, which float32 does not wait for.
+    may_share_loads = gpu.is_hopper and problem.is_aligned and problem.a.dtype != "float32"
     schedules = []
     for tiles in sorted(near, key=cycles.__getitem__):
         row_tiles = divide_up(rows, tiles.rows)

@@ -15,7 +15,8 @@ template <int kRows_, int kColumns_> struct FloatTile {
 // A warpgroup's asynchronous copies, of kWidth elements each.
 template <int kWidth, class Tile> INLINE void copy_to_tile(Tile tile, const TiledMatrix<float>& source, Position at) {
   constexpr int kRowStep = kWarpgroupThreads * kWidth / Tile::kColumns;
-  const int first_row = thread_in_group() * kWidth / Tile::kColumns, column = thread_in_group() * kWidth % Tile::kColumns;
+  const int first_row = thread_in_group() * kWidth / Tile::kColumns;
+  const int column = thread_in_group() * kWidth % Tile::kColumns;
   const Region<float> region = source.from(at.moved(first_row, column));
   const int rows = region.columns > 0 ? region.rows : 0;
   const float* element = region.corner;

@@ -62,7 +62,8 @@ INLINE void load_boxes(u32 target, const TiledMatrix<Element>& source, Position 
     if constexpr (kBlocks == 1) {
       ptx::load_box(target + offset, source.map, box.column, box.row, box.head, box.batch, barrier);
     } else if (offset / (kBoxRows * 128) % kBlocks == blockIdx.x % kBlocks) {
-      ptx::load_box_for_cluster<kBlocks>(target + offset, source.map, box.column, box.row, box.head, box.batch, barrier);
+      ptx::load_box_for_cluster<kBlocks>(target + offset, source.map, box.column, box.row, box.head, box.batch,
+                                         barrier);
     }
   });
 }
@@ -94,7 +95,8 @@ INLINE void load_by_elements(Tile tile, const TiledMatrix<Element>& source, Posi
     UNROLL for (int half = 0; half < 2; ++half) {
       const int rows = half < region.columns ? region.rows : 0;
       const Element* element = region.at(0, half);
-      UNROLL for (int i = 0; i < kWarpRows; ++i, element += region.row_stride) halves[half][i] = i < rows ? element->bits : 0;
+      UNROLL for (int i = 0; i < kWarpRows; ++i, element += region.row_stride)
+        halves[half][i] = i < rows ? element->bits : 0;
     }
     const u32 first = tile.at(0, row, column);
     UNROLL for (int i = 0; i < kWarpRows; ++i) {
@@ -106,6 +108,7 @@ INLINE void load_by_elements(Tile tile, const TiledMatrix<Element>& source, Posi
 }
 
 // Starts a load into a tile of a ring's stage. The stage's first load waits for it. The caller publishes it.
+// kHasRegisters says that the loaders can afford load_by_elements.
 template <int kBlocks = 1, bool kHasRegisters = false, class Tile, class Element>
 INLINE void start_load(Tile tile, const TiledMatrix<Element>& source, Position at, const Vacancy& stage) {
   static_assert(kBlocks == 1 || (HOPPER && ALL_ALIGNED));

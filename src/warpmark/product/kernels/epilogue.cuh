@@ -60,7 +60,8 @@ template <class Element, class... Steps, int kColumns> struct TileEpilogue<Epilo
 
   template <int kIndex> INLINE void fetch(AddBias<kIndex>) {
     const Region<Element> region = addends[kIndex].from({at.batch, at.head, 0, at.column + lane_index()});
-    UNROLL for (int i = 0; i < kHeld; ++i) biases[kIndex][i] = 32 * i < region.columns ? *region.at(0, 32 * i) : Element{};
+    UNROLL for (int i = 0; i < kHeld; ++i)
+      biases[kIndex][i] = 32 * i < region.columns ? *region.at(0, 32 * i) : Element{};
   }
 
   template <int kIndex> INLINE void fetch(AddMatrix<kIndex>) {

@@ -59,7 +59,8 @@ template <class Config> struct TiledProduct {
 
  private:
   template <bool kTransposed> static INLINE Position corner(const Item& item, int vector) {
-    return {item.at.batch, item.at.head, kTransposed ? item.first_depth : vector, kTransposed ? vector : item.first_depth};
+    const Position matrix{item.at.batch, item.at.head, 0, 0};
+    return kTransposed ? matrix.moved(item.first_depth, vector) : matrix.moved(vector, item.first_depth);
   }
 };
 

@@ -5,7 +5,8 @@
 
 // A factor from `vector` on, with its vectors as rows.
 template <bool kTransposed> INLINE Region<float> vectors_of(Factor<float, kTransposed> factor, int vector) {
-  const Region<float> region = factor.source.from(kTransposed ? factor.at.moved(0, vector) : factor.at.moved(vector, 0));
+  const Position at = kTransposed ? factor.at.moved(0, vector) : factor.at.moved(vector, 0);
+  const Region<float> region = factor.source.from(at);
   if (!kTransposed) return region;
   return {region.corner, region.column_stride, region.row_stride, region.columns, region.rows, false};
 }
@@ -28,9 +29,10 @@ INLINE void form_plain_sums(Accumulator<kColumns>& sums, int first_row, Left lef
       UNROLL for (int step = 0; step < kInFlight; ++step) {
         UNROLL for (int i = 0; i < part.kCount; ++i) {
           if (row_half(i)) continue;
-          const float shared = __shfl_sync(~0u, b[step][column_offset(i) / 32], thread_column() + column_offset(i) % 32);
-          part[i] = fmaf(a[step][0], shared, part[i]);
-          part[i + 2] = fmaf(a[step][1], shared, part[i + 2]);
+          const int holder = thread_column() + column_offset(i) % 32;
+          const float factor = __shfl_sync(~0u, b[step][column_offset(i) / 32], holder);
+          part[i] = fmaf(a[step][0], factor, part[i]);
+          part[i + 2] = fmaf(a[step][1], factor, part[i + 2]);
         }
       }
     }

@@ -46,8 +46,8 @@ template <class Config> struct SplitProduct {
   u32 turn = 0;
 
   INLINE SplitProduct(const Params& p, SharedArena& arena)
-      : p(p), lefts(arena, kLoaders, kMultipliers), rights(arena, kLoaders, 1), splits(arena, kWarpgroupWarps, kMultipliers),
-        notes(*arena.take_small<ColumnNotes[kSplitStages]>()) {}
+      : p(p), lefts(arena, kLoaders, kMultipliers), rights(arena, kLoaders, 1),
+        splits(arena, kWarpgroupWarps, kMultipliers), notes(*arena.take_small<ColumnNotes[kSplitStages]>()) {}
 
   static INLINE void run(const Params& p) {
     SharedArena arena;
@@ -158,7 +158,7 @@ template <class Config> struct SplitProduct {
     start_product(product, rows, rows_of(splits[turn]));
     finish_products(product);
     turns.pass();
-    lefts.release(turn);
+    lefts.release(turn);  // only now are its reads sure to be over
     const float* const of_columns = notes[turn % kSplitStages].inverse_scales + thread_column();
     UNROLL for (int i = 0; i < sums.kCount; ++i) {
       const float2 pair = *reinterpret_cast<const float2*>(of_columns + column_offset(i & ~1));
