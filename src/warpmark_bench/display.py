@@ -75,7 +75,7 @@ def print_recorded(console: Console, rows: list[Json]) -> None:
 
 def _times_table(passes: list[tuple[str, str, Json]]) -> Table:
     rows = (
-        [case, name, *_times(entry), _number(entry["roofline_share"], ".0%"), f"{entry['scratch_bytes'] / 2**20:,.1f}"]
+        [case, name, *_times(entry), _number(entry["roofline_share"], ".0%"), _mebibytes(entry["scratch_bytes"])]
         for case, name, entry in passes
     )
     return _table("Median times", ["case", "pass"], ["device µs", "call µs", "of roofline", "scratch MiB"], rows)
@@ -156,6 +156,10 @@ def _times(entry: Json) -> list[str]:
 
 def _speedup(ratio: float | None) -> str:
     return "–" if ratio is None else f"{ratio:,.2f}×"
+
+
+def _mebibytes(nbytes: int | None) -> str:
+    return _number(nbytes and nbytes / 2**20, ",.1f")
 
 
 def _number(value: float | None, format_spec: str) -> str:

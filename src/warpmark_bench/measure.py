@@ -36,7 +36,7 @@ class RivalResult:
 
 @dataclass
 class PassResult:
-    scratch_bytes: int
+    scratch_bytes: int | None
     timing: Timing = field(default_factory=Timing)
     rivals: dict[str, RivalResult] = field(default_factory=dict)
     clocks: gpu.Clocks | None = None
@@ -76,7 +76,8 @@ def _measure_case(workload: Workload, rival_kinds: Collection[str], profile: Pro
     with workload.rivals(inputs, reference, rival_kinds) as rivals:
         for pass_name, call in workload.calls(inputs).items():
             release_cached_memory()
-            measured = result.passes[pass_name] = PassResult(scratch_bytes(call))  # also the warm-up for the capture
+            scratch = scratch_bytes(call)  # also the warm-up for the capture
+            measured = result.passes[pass_name] = PassResult(scratch if workload.allocates_from_cupy else None)
             replay = Replay(call) if workload.has_device_time else None
             errors = compare(_replayed_results(replay) if replay else call(), reference)
             result.errors |= errors

@@ -24,7 +24,7 @@ class Passes(CallTimes):
     def track_device_time(self, measured: Measurements, case: str, pass_name: str) -> dict[str, Any]:
         return as_samples(self.result.timing.device)
 
-    def track_scratch_memory(self, measured: Measurements, case: str, pass_name: str) -> int:
+    def track_scratch_memory(self, measured: Measurements, case: str, pass_name: str) -> int | None:
         return self.result.scratch_bytes
 
     track_scratch_memory.unit = "bytes"  # type: ignore[attr-defined]

@@ -46,6 +46,7 @@ class Workload(ABC):
     in_compact_profile: bool
 
     has_device_time: ClassVar[bool] = True  # False for work of the host, which no graph can hold
+    allocates_from_cupy: ClassVar[bool] = True  # scratch memory is seen nowhere else
     is_tuned: ClassVar[bool] = False  # whether its first call times kernels, and so needs the GPU to itself
 
     @property

@@ -17,6 +17,7 @@ RESULTS = tuple(name for name in recurrent.RESULTS if name != "state")
 @dataclass(frozen=True)
 class AutogradCase(recurrent.RecurrentCase):
     has_device_time: ClassVar[bool] = False  # the kernels are those of the recurrent family
+    allocates_from_cupy: ClassVar[bool] = False
 
     def is_implemented(self) -> bool:
         if not find_spec("torch") or not find_spec("warpmark.torch"):
