@@ -56,6 +56,9 @@ template <class Element, class... Steps, int kColumns> struct TileEpilogue<Epilo
   }
 
  private:
+  // The next of a thread's values that lies in the same row.
+  static INLINE constexpr int next_in_row(int i) { return i + (i % 2 ? 3 : 1); }
+
   template <class Function> INLINE void fetch(Function) {}
 
   template <int kIndex> INLINE void fetch(AddBias<kIndex>) {
@@ -78,7 +81,7 @@ template <class Element, class... Steps, int kColumns> struct TileEpilogue<Epilo
   }
 
   template <int kIndex, class Part> INLINE void apply(AddBias<kIndex>, Part& part, int first) const {
-    UNROLL for (int i = 0; i < part.kCount; i += i % 2 ? 3 : 1) {
+    UNROLL for (int i = 0; i < part.kCount; i = next_in_row(i)) {
       const int column = first + column_offset(i);
       const float bias = __shfl_sync(~0u, widen(biases[kIndex][column / 32]), column % 32 + thread_column());
       part[i] += bias, part[i + 2] += bias;
@@ -96,7 +99,7 @@ template <class Element, class... Steps, int kColumns> struct TileEpilogue<Epilo
           part[i] += pair.x, part[i + 1] += pair.y;
         }
       } else {
-        UNROLL for (int i = 2 * half; i < part.kCount; i += i % 2 ? 3 : 1) {
+        UNROLL for (int i = 2 * half; i < part.kCount; i = next_in_row(i)) {
           part[i] += column_offset(i) < columns ? widen(row[column_offset(i) * region.column_stride]) : 0.f;
         }
       }
