@@ -1,5 +1,6 @@
 """Tables for the terminal. Every cell is plain text, never Rich markup."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -10,11 +11,12 @@ from rich.text import Text
 
 from warpmark_bench.errors import ELEMENTWISE_METRICS
 from warpmark_bench.report import Json
+from warpmark_bench.sweep.ranking import SPEEDUPS
 from warpmark_bench.workloads import back_ends
 from warpmark_bench.workloads.read_back import STATISTICS
 
 # A file or a pipe has no width to fit, and figures must not be folded there.
-_UNLIMITED_WIDTH = 200
+_UNLIMITED_WIDTH = 250
 
 
 def new_console(stderr: bool = False) -> Console:
@@ -25,11 +27,8 @@ def new_console(stderr: bool = False) -> Console:
 
 
 def print_report(console: Console, report: Json) -> None:
-    gpu, calibration, cases = report["gpu"], report["calibration"], report["cases"]
-    console.print(
-        f"{gpu['name']}, driver {gpu['driver']}, SM clock {calibration['clocks']['sm_mhz']} MHz: "
-        f"copies {calibration['copy_gb_per_second']:,.0f} GB/s, multiplies {calibration['product_tflops']:,.0f} TFLOP/s"
-    )
+    cases = report["cases"]
+    console.print(_card(report))
     passes = [(case["case"], name, entry) for case in cases for name, entry in case["passes"].items()]
     rivals = [(case, name, *rival) for case, name, entry in passes for rival in entry["rivals"].items()]
     console.print(_times_table(passes))
@@ -52,6 +51,41 @@ def print_report(console: Console, report: Json) -> None:
             console.print(f"{rival} was not timed on {case} {name}: {entry['failure'].splitlines()[0]}", style="yellow")
 
 
+def print_sweep(console: Console, report: Json) -> None:
+    sweep = report["sweep"]
+    about = sweep["problems"]
+    if not report["calibration"]:
+        console.print(_table("Drawn problems", ["problem", "sizes"], [], about.items()))
+        return
+    console.print(_card(report))
+    rows = (
+        [
+            *(row["case"], about[row["case"]], row["pass"], row["peer"] or "–"),
+            *(_number(row["us"], ",.1f"), _number(row["roofline_share"], ".0%")),
+            *(_speedup(row[key]) for key in SPEEDUPS),
+        ]
+        for row in sweep["ranking"]
+    )
+    speedups = ["CuPy", "PyTorch", "CuPy call", "PyTorch call"]
+    title = "Speed-up over the fastest peer, worst first: in device time, and in call time (transfers have only that)"
+    console.print(_table(title, ["problem", "sizes", "pass", "peer"], ["µs", "of roofline", *speedups], rows))
+    means = (
+        [mean["group"], mean["family"], mean["passes"], mean["without_peer"], _speedup(mean["worst"])]
+        + [_speedup(mean[key]) for key in SPEEDUPS]
+        for mean in sweep["means"]
+    )
+    console.print(_table("Geometric means", ["group", "family"], ["passes", "no peer", "worst", *speedups], means))
+    refusals = Counter(
+        name
+        for case in report["cases"]
+        for entry in case["passes"].values()
+        for name, rival in entry["rivals"].items()
+        if rival["failure"]
+    )
+    for name, count in refusals.items():
+        console.print(f"{name} was not timed on {count} passes; the JSON report has the reasons", style="yellow")
+
+
 def kernels_table(kernels: list[Json], arch: str) -> Table:
     labels = {"kernel": "name", "type": "dtype", "variant": "variant", "tensor cores": "tensor_instruction"}
     counts = {"registers": "registers", "spilled B": "spill_bytes", "shared B": "shared_bytes"}
@@ -71,6 +105,14 @@ def print_recorded(console: Console, rows: list[Json]) -> None:
         cells = ([row["family"], row["case"], row["pass"], *_times(row)] for row in rows if row["gpu"] == gpu)
         title = f"Recorded on {gpu} at commit {commit[:8]}"
         console.print(_table(title, ["family", "case", "pass"], ["device µs", "call µs"], cells))
+
+
+def _card(report: Json) -> str:
+    gpu, calibration = report["gpu"], report["calibration"]
+    return (
+        f"{gpu['name']}, driver {gpu['driver']}, SM clock {calibration['clocks']['sm_mhz']} MHz: "
+        f"copies {calibration['copy_gb_per_second']:,.0f} GB/s, multiplies {calibration['product_tflops']:,.0f} TFLOP/s"
+    )
 
 
 def _times_table(passes: list[tuple[str, str, Json]]) -> Table:

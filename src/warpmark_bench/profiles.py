@@ -5,10 +5,13 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
+from warpmark_bench.timing import FIRST_REST_SECONDS
+
 # The packages that each kind of rival needs.
 RIVAL_KINDS = {
     "baseline": (),
     "torch": ("torch",),
+    "fallback": ("torch",),
     "compiled": ("torch",),
     "fla": ("torch", "fla"),
     "flashinfer": ("torch", "flashinfer"),
@@ -22,9 +25,11 @@ class Profile:
     device_samples: int
     call_samples: int
     rival_kinds: tuple[str, ...]
+    first_rest_seconds: float = FIRST_REST_SECONDS
+    through_torch: bool = False  # whether warpmark's PyTorch interface is timed too
 
 
-# FLA, FlashInfer and torch.compile each compile for minutes.
+SLOW_TO_COMPILE = ("compiled", "fla", "flashinfer")  # each takes minutes
 PROFILES = {
     "compact": Profile(warmup=1, repetitions=3, device_samples=10, call_samples=10, rival_kinds=("baseline", "torch")),
     "full": Profile(
@@ -33,6 +38,15 @@ PROFILES = {
         device_samples=20,
         call_samples=30,
         rival_kinds=("baseline", "torch", "fla", "flashinfer"),
+    ),
+    "sweep": Profile(
+        warmup=1,
+        repetitions=3,
+        device_samples=5,
+        call_samples=3,
+        rival_kinds=("baseline", "torch", "fallback", "fla", "flashinfer"),
+        first_rest_seconds=0.02,
+        through_torch=True,
     ),
 }
 

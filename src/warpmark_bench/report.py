@@ -66,9 +66,14 @@ def failures(report: Json) -> list[str]:
     wrong_parts = [
         f"{case['case']} {name}: {part['failure']}"
         for case in report["cases"]
-        for name, part in (*case["passes"].items(), ("seed workload", case["seed"]))
+        for name, part in (
+            *case["passes"].items(),
+            *((f"{name} through PyTorch", entry.get("through_torch")) for name, entry in case["passes"].items()),
+            ("seed workload", case["seed"]),
+        )
         if part and part["failure"]
     ]
+    wrong_parts += [f"{crash['case']} crashed: {crash['failure']}" for crash in report.get("crashes", ())]
     return wrong_parts + [
         f"{case['case']}: pruning changes {case['differing_bits']:,} bits"
         for case in report["cases"]
@@ -103,6 +108,7 @@ def _pass_entry(result: PassResult, roofline_seconds: float) -> Json:
         "scratch_bytes": result.scratch_bytes,
         "clocks": result.clocks and asdict(result.clocks),
         "rivals": rivals,
+        "through_torch": result.through_torch and _timing_entry(result.through_torch),
     }
 
 

@@ -67,13 +67,15 @@ class Replay(Generic[Result]):
         self._graph.launch()
 
 
-def device_times(replays: Mapping[str, Call], samples: int, warmup: int = 1) -> dict[str, list[float]]:
+def device_times(
+    replays: Mapping[str, Call], samples: int, warmup: int = 1, first_rest_seconds: float = FIRST_REST_SECONDS
+) -> dict[str, list[float]]:
     """The time between CUDA events round each replay, which starts with none of its data in L2."""
     stream = cupy.cuda.get_current_stream()
     flush = cupy.zeros(FLUSH_BYTES // 4, cupy.int32)
     events = {name: [(cupy.cuda.Event(), cupy.cuda.Event()) for _ in range(warmup + samples)] for name in replays}
     rests = {name: _rest_after(min(wall_time(replay), wall_time(replay))) for name, replay in replays.items()}
-    _rest(FIRST_REST_SECONDS)
+    _rest(first_rest_seconds)
     for sample, name in _alternate(replays, warmup + samples):
         start, stop = events[name][sample]
         flush.max()  # a write would leave dirty lines, and the replay would pay to evict them

@@ -8,7 +8,8 @@ from typing import Any
 import cupy
 import torch
 
-from warpmark_bench.arrays import Array
+import warpmark as wm
+from warpmark_bench.arrays import Array, Arrays
 from warpmark_bench.errors import relative_error
 from warpmark_bench.workload import Call, Rival
 
@@ -22,8 +23,29 @@ def running_peers() -> Iterator[None]:
 
 
 def to_tensor(array: Array) -> Any:
-    """A copy in PyTorch's own memory."""
-    return torch.from_dlpack(array.astype(cupy.float32, copy=False)).to(getattr(torch, array.dtype.name), copy=True)
+    """A copy in PyTorch's own memory, with the same strides."""
+    source = torch.from_dlpack(array.astype(cupy.float32, copy=False))
+    strides = [stride // array.itemsize for stride in array.strides]
+    return source.new_empty_strided(array.shape, strides, dtype=getattr(torch, array.dtype.name)).copy_(source)
+
+
+def autograd_calls(
+    function: Callable[..., Arrays], arrays: Arrays, incoming: Array | None
+) -> dict[str, Callable[[], Arrays]]:
+    """warpmark's own passes, with every result named. `incoming` is the gradient of `function`'s first result."""
+    leaves = [to_tensor(array).requires_grad_() for array in arrays.values()]
+    names, grad_output = [f"grad_{name}" for name in arrays], None if incoming is None else to_tensor(incoming)
+
+    def forward() -> Arrays:
+        with torch.no_grad():
+            return function(*leaves)
+
+    def forward_backward() -> Arrays:
+        results = function(*leaves)
+        grads = torch.autograd.grad(next(iter(results.values())), leaves, grad_output)
+        return results | dict(zip(names, grads, strict=True))
+
+    return {"forward": forward} | ({} if incoming is None else {"forward_backward": forward_backward})
 
 
 def torch_rival(
@@ -96,3 +118,16 @@ def capture(call: Call) -> Call:
         call()
     replay: Call = graph.replay
     return replay
+
+
+class TorchReplay:
+    """`timing.Replay` for a call of warpmark on tensors. Its `result` is NaN until the first replay."""
+
+    def __init__(self, call: Callable[[], Arrays]) -> None:
+        result: Arrays = {}
+        with wm.GraphMemory() as self._memory:
+            self._replay = capture(lambda: result.update({name: tensor.detach() for name, tensor in call().items()}))
+        self.result = {name: tensor.fill_(torch.nan) for name, tensor in result.items()}
+
+    def __call__(self) -> None:
+        self._replay()

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from warpmark_bench.arrays import Arrays
@@ -44,6 +44,7 @@ class Workload(ABC):
     name: str
     dtype: str
     in_compact_profile: bool
+    layout: str = field(default="contiguous", kw_only=True)  # of the inputs: see `random_array`
 
     has_device_time: ClassVar[bool] = True  # False for work of the host, which no graph can hold
     allocates_from_cupy: ClassVar[bool] = True  # scratch memory is seen nowhere else
@@ -53,6 +54,10 @@ class Workload(ABC):
     @abstractmethod
     def shape(self) -> str:
         """The sizes, for people."""
+
+    @property
+    def description(self) -> str:
+        return f"{self.dtype} {self.shape}" + f", {self.layout}" * (self.layout != "contiguous")
 
     @abstractmethod
     def is_implemented(self) -> bool:
@@ -72,6 +77,14 @@ class Workload(ABC):
 
     @abstractmethod
     def cost(self, pass_name: str) -> Cost: ...
+
+    def torch_calls(self, inputs: Arrays) -> Mapping[str, Callable[[], Arrays]]:
+        """The passes as a PyTorch user calls them, on tensors. Only where PyTorch is installed."""
+        return {}
+
+    def compile_candidates(self, inputs: Arrays) -> None:
+        """For a tuned case: compiles the kernels that its first call chooses from, and times nothing."""
+        raise NotImplementedError
 
     def untimed_results(self, inputs: Arrays) -> Arrays:
         """Outputs that no pass returns, but whose errors are tracked."""

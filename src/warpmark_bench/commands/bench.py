@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from dataclasses import replace
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -14,8 +15,9 @@ from warpmark_bench.calibration import calibrate
 from warpmark_bench.commands.common import AsJson, RequireGpu, clear_errors, fail, find_gpu, note
 from warpmark_bench.commands.kernels import TUNED_ARCHITECTURE, compile_kernels
 from warpmark_bench.measure import measure
-from warpmark_bench.profiles import PROFILES, Profile, missing_packages, parse_rival_kinds
+from warpmark_bench.profiles import PROFILES, RIVAL_KINDS, Profile, missing_packages, parse_rival_kinds
 from warpmark_bench.report import Json
+from warpmark_bench.sweep import problems, running
 from warpmark_bench.warm_up import warm_up
 from warpmark_bench.workload import Workload
 
@@ -28,9 +30,15 @@ class ProfileName(StrEnum):
 def bench(
     names: Annotated[list[str] | None, typer.Argument(metavar="[FAMILY or CASE]...", show_default=False)] = None,
     profile: Annotated[ProfileName, typer.Option(help="A few small cases, or every case.")] = ProfileName.compact,
+    sweep: Annotated[
+        int | None, typer.Option(metavar="SEED", min=0, help="Draw fresh problems instead, and list them worst first.")
+    ] = None,
+    count: Annotated[
+        int, typer.Option("--problems", min=1, max=problems.MOST, help="How many a sweep draws for each family.")
+    ] = problems.USUAL_COUNT,
     peers: Annotated[
         str | None,
-        typer.Option(help="none, all, or some of baseline,torch,compiled,fla,flashinfer. Default: the profile's."),
+        typer.Option(help=f"none, all, or some of {','.join(RIVAL_KINDS)}. Default: the profile's."),
     ] = None,
     warmup: Annotated[int | None, typer.Option(min=0, help="Untimed calls first. Default: the profile's.")] = None,
     repetitions: Annotated[
@@ -41,26 +49,38 @@ def bench(
     require_gpu: RequireGpu = False,
 ) -> None:
     """Measure on this GPU: times, speed-ups, share of the roofline and errors. Exits 1 on a wrong result."""
+    names = names or []
+    is_sweep = sweep is not None or any(map(problems.is_name, names))
+    profile_name = "sweep" if is_sweep else profile.value
     with clear_errors(ValueError, OSError):
-        cases = workloads.select(names or [], compact=profile is ProfileName.compact)
-        settings = _adjusted(PROFILES[profile], peers, warmup, repetitions)
+        if is_sweep:
+            cases = problems.select(names, sweep, count)
+        else:
+            cases = workloads.select(names, compact=profile is ProfileName.compact)
+        settings = _adjusted(PROFILES[profile_name], peers, warmup, repetitions)
         if output_dir:
             output_dir.mkdir(parents=True, exist_ok=True)
-    identity = find_gpu(require_gpu, "Compiling the kernels instead; nothing is timed.")
-    result = report.new_report(profile.value, identity)
-    if identity:
-        _measure_cases(result, cases, settings, output_dir)
+    instead = "Listing the problems" if is_sweep else "Compiling the kernels"
+    identity = find_gpu(require_gpu, f"{instead} instead; nothing is timed.")
+    result = report.new_report(profile_name, identity)
+    if is_sweep:
+        result |= running.new_entries(sweep, cases)
+        if identity:
+            running.measure_problems(result, cases, _installed(settings), partial(_save, result, output_dir), note)
+    elif identity:
+        _measure_cases(result, cases, _installed(settings), output_dir)
     else:
         root = project.find_root()
         with clear_errors():
             result["recorded"] = recorded.newest_times(root) if root else []
         result["kernels"] = compile_kernels(TUNED_ARCHITECTURE)
-        if output_dir:
-            report.save(result, output_dir)
+    _save(result, output_dir)
 
     console = display.new_console()
     if as_json:
         print(report.to_json(result))
+    elif is_sweep:
+        display.print_sweep(console, result)
     elif identity:
         display.print_report(console, result)
     else:
@@ -79,15 +99,27 @@ def _adjusted(profile: Profile, peers: str | None, warmup: int | None, repetitio
     )
 
 
-def _measure_cases(result: Json, cases: Collection[Workload], settings: Profile, output_dir: Path | None) -> None:
+def _installed(settings: Profile) -> Profile:
     missing = missing_packages(settings.rival_kinds)
     for kind, packages in missing.items():
         note(f"Leaving out the {kind} peers, which need {' and '.join(packages)} for CUDA.")
-    kinds = [kind for kind in settings.rival_kinds if kind not in missing]
+    if settings.through_torch and missing_packages(["torch"]):
+        note("Leaving out the PyTorch interface, which needs torch for CUDA.")
+        settings = replace(settings, through_torch=False)
+    return replace(settings, rival_kinds=tuple(kind for kind in settings.rival_kinds if kind not in missing))
+
+
+def _save(result: Json, output_dir: Path | None) -> None:
+    if output_dir:
+        report.save(result, output_dir)
+
+
+def _measure_cases(result: Json, cases: Collection[Workload], settings: Profile, output_dir: Path | None) -> None:
+    kinds = settings.rival_kinds
     with Progress(console=display.new_console(stderr=True), transient=True, auto_refresh=False) as progress:
         # Drawn only between cases: a drawing thread would take the GIL in the middle of timed calls.
         task = progress.add_task("compiling", total=len(cases) + 2)
-        warm_up(cases, kinds)
+        warm_up([case for case in cases if case.in_compact_profile], kinds)
         progress.update(task, description="calibrating", advance=1, refresh=True)
         calibration = calibrate()
         result["calibration"] = report.calibration_entry(calibration)
@@ -99,5 +131,4 @@ def _measure_cases(result: Json, cases: Collection[Workload], settings: Profile,
             measured = measure(case, kinds, settings)
             seed_figures = case.seed_figures(settings.warmup, settings.repetitions) if "baseline" in kinds else None
             result["cases"].append(report.case_entry(measured, calibration, seed_figures))
-            if output_dir:  # after every case, so that a crash keeps the finished ones
-                report.save(result, output_dir)
+            _save(result, output_dir)  # after every case, so that a crash keeps the finished ones

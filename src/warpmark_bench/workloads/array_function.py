@@ -13,7 +13,7 @@ import cupy
 import numpy as np
 
 import warpmark as wm
-from warpmark_bench.arrays import TYPES, Array, Arrays, to_float64
+from warpmark_bench.arrays import TYPES, Array, Arrays, on_device, random_array, to_float64
 from warpmark_bench.errors import relative_error
 from warpmark_bench.workload import Call, Rival, Workload
 from warpmark_bench.workloads import back_ends
@@ -40,6 +40,7 @@ def function_named(library: str, name: str) -> Function:
 class ArrayFunctionCase(Workload):
     operation: str
     shapes: tuple[tuple[int, ...], ...]  # of the arguments
+    laid_out: tuple[str, ...] = ("a",)  # the arguments that have the layout
     is_uniform: bool = False
     calls_per_sample: int = 0  # in the backend comparison, if the case is part of it
 
@@ -47,35 +48,54 @@ class ArrayFunctionCase(Workload):
     def shape(self) -> str:
         return " and ".join(str(list(shape)) for shape in self.shapes) + ", uniform" * self.is_uniform
 
+    @property
+    def description(self) -> str:
+        layout = f", {' and '.join(self.laid_out)} {self.layout}" * (self.layout != "contiguous")
+        return f"{self.dtype} {self.operation} of {self.shape}{layout}"
+
+    @property
+    def input_shapes(self) -> dict[str, tuple[int, ...]]:
+        return dict(zip("abc", self.shapes, strict=False))
+
+    def layout_of(self, name: str) -> str:
+        return self.layout if name in self.laid_out else "contiguous"
+
     @abstractmethod
     def function(self, library: str) -> Function:
         """In "warpmark", "cupy", "torch" or "numpy"."""
 
     def arguments(self, library: str, inputs: Arrays) -> list[Array]:
+        arrays = [inputs[name] for name in "abc"[: len(self.shapes)]]
         if library == "torch":
             from warpmark_bench.torch_peer import to_tensor
 
-            return [to_tensor(array) for array in inputs.values()]
-        return [array.get() if library == "numpy" else array for array in inputs.values()]
+            return [to_tensor(array) for array in arrays]
+        return [array.get() if library == "numpy" else array for array in arrays]
 
     def is_implemented(self) -> bool:
         return hasattr(wm, self.operation)
 
     def inputs(self) -> Arrays:
-        random = cupy.random.RandomState(0)
+        random, shapes = cupy.random.RandomState(0), self.input_shapes
         draw = random.random_sample if self.is_uniform else random.standard_normal
-        arrays = (draw(shape, dtype=np.float32).astype(TYPES[self.dtype], copy=False) for shape in self.shapes)
-        return dict(zip("abc", arrays, strict=False))
+        arrays = (
+            random_array(draw, shape, TYPES[self.dtype], self.layout_of(name), -1) for name, shape in shapes.items()
+        )
+        return dict(zip(shapes, arrays, strict=True))
 
     def calls(self, inputs: Arrays) -> Mapping[str, Callable[[], Arrays]]:
         call = self.call("warpmark", inputs)
+        return {"forward": lambda: {"result": call()}}
+
+    def torch_calls(self, inputs: Arrays) -> Mapping[str, Callable[[], Arrays]]:
+        call = partial(self.function("warpmark"), *self.arguments("torch", inputs))
         return {"forward": lambda: {"result": call()}}
 
     def call(self, library: str, inputs: Arrays) -> Call:
         return partial(self.function(library), *self.arguments(library, inputs))
 
     def reference(self, inputs: Arrays) -> Arrays:
-        return {"result": self.function("cupy")(*map(to_float64, inputs.values()))}
+        return {"result": self.function("cupy")(*map(to_float64, self.arguments("cupy", inputs)))}
 
     def nbytes(self, *shapes: tuple[int, ...]) -> int:
         item_bytes: int = np.dtype(TYPES[self.dtype]).itemsize
@@ -114,13 +134,7 @@ class ArrayFunctionCase(Workload):
         return Rival(
             name,
             calls={"forward": call},
-            error=lambda: relative_error(_on_device(call()), reference["result"]),
+            error=lambda: relative_error(on_device(call()), reference["result"]),
             capture=capture if self.has_device_time else None,
             is_baseline=name == "CuPy",
         )
-
-
-def _on_device(result: Array) -> Array:
-    if isinstance(result, cupy.ndarray | np.ndarray):
-        return cupy.asarray(result)
-    return cupy.from_dlpack(result.cuda().float())

@@ -5,6 +5,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
+import cupy
+import numpy as np
+
 from warpmark_bench.arrays import Arrays
 from warpmark_bench.workload import Rival
 from warpmark_bench.workloads import attention_seed
@@ -15,12 +18,18 @@ from warpmark_bench.workloads.softmax_case import TRAINING_PASSES, SoftmaxCase
 class DenseCase(SoftmaxCase):
     batch: int
     length: int
+    rows: int  # a causal case's are the last ones
+    key_heads: int
+    key_ends: tuple[int, ...] = ()  # of each sequence, in a padded batch
     causal: bool = False
     is_seed: bool = False
 
     @property
     def shape(self) -> str:
-        return f"B{self.batch} H{self.heads} S{self.length} D{self.width}" + (", causal" if self.causal else "")
+        heads = f"H{self.heads}" + f" KH{self.key_heads}" * (self.key_heads != self.heads)
+        lengths = f"Q{self.rows} " * (self.rows != self.length) + f"S{self.length}"
+        padding = f", padded from {min(self.key_ends)}" if self.key_ends else ""
+        return f"B{self.batch} {heads} {lengths} D{self.width}" + ", causal" * self.causal + padding
 
     @property
     def operation(self) -> str:
@@ -28,25 +37,28 @@ class DenseCase(SoftmaxCase):
 
     @property
     def input_shapes(self) -> dict[str, tuple[int, ...]]:
-        return dict.fromkeys(("query", "key", "value"), (self.batch, self.heads, self.length, self.width))
+        keys = dict.fromkeys(("key", "value"), (self.batch, self.key_heads, self.length, self.width))
+        return {"query": (self.batch, self.heads, self.rows, self.width), **keys}
 
     @property
     def forward_flops(self) -> int:
-        scores = self.length * (self.length + 1) // 2 if self.causal else self.length**2
-        return 4 * self.batch * self.heads * scores * self.width
+        seen = self.length - np.arange(self.rows) * self.causal
+        scores = sum(int(np.minimum(seen, end).sum()) for end in self.key_ends or self.batch * (self.length,))
+        return 4 * self.heads * scores * self.width
 
     def options(self) -> dict[str, Any]:
-        return {"causal": self.causal}
+        ranges = np.array([(0, end) for end in self.key_ends], np.int32)
+        return {"causal": self.causal} | ({"key_range": cupy.asarray(ranges)} if self.key_ends else {})
 
     @contextmanager
     def rivals(self, inputs: Arrays, reference: Arrays, kinds: Collection[str]) -> Iterator[list[Rival]]:
         baseline = [attention_seed.baseline(inputs, reference)] if self.is_seed and "baseline" in kinds else []
-        if "torch" not in kinds:
+        if not {"torch", "fallback"} & set(kinds):
             yield baseline
             return
         from warpmark_bench.workloads.attention_peers import dense_peers  # imports PyTorch
 
-        with dense_peers(inputs, reference["output"]) as installed:
+        with dense_peers(inputs, reference["output"], kinds) as installed:
             yield baseline + installed
 
     def seed_figures(self, warmup: int, repetitions: int) -> dict[str, Any] | None:
@@ -57,6 +69,7 @@ class DenseCase(SoftmaxCase):
 def _case(name: str, dtype: str, sizes: tuple[int, int, int, int], **options: Any) -> DenseCase:
     batch, heads, length, width = sizes
     is_compact, options = options.get("is_seed", False), {"passes": TRAINING_PASSES} | options
+    options |= {"rows": length, "key_heads": heads}
     return DenseCase(
         "attention", name, dtype, is_compact, batch=batch, heads=heads, length=length, width=width, **options
     )

@@ -1,5 +1,6 @@
 """The cases of the matrix product."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from math import prod
@@ -7,8 +8,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from warpmark_bench.arrays import TYPES, Array, Arrays
-from warpmark_bench.workload import Cost, tensor_products
+from warpmark_bench.arrays import TYPES, Array, Arrays, to_float64
+from warpmark_bench.workload import Cost, Rival, tensor_products
 from warpmark_bench.workloads.array_function import ArrayFunctionCase, Function, function_named
 
 _TF32_BITS = np.uint32(0xFFFFE000)
@@ -20,6 +21,7 @@ class MatmulCase(ArrayFunctionCase):
 
     operation: str = "matmul"
     precision: str = "full"
+    has_backward: bool = False  # for a plain product whose operands have the same batch
 
     is_tuned: ClassVar[bool] = True
 
@@ -31,10 +33,18 @@ class MatmulCase(ArrayFunctionCase):
     def is_fused(self) -> bool:
         return len(self.shapes) == 3
 
+    @property
+    def result_shape(self) -> tuple[int, ...]:
+        return *self.shapes[0][:-1], self.shapes[1][-1]
+
+    @property
+    def input_shapes(self) -> dict[str, tuple[int, ...]]:
+        return super().input_shapes | ({"grad_result": self.result_shape} if self.has_backward else {})
+
     def function(self, library: str) -> Function:
-        if library == "warpmark":
+        if library in ("warpmark", "warpmark.torch"):
             ours = partial(function_named(library, "matmul"), precision=self.precision)
-            return (lambda a, b, bias: ours(a, b, epilogue=["relu", bias, "gelu"])) if self.is_fused else ours
+            return (lambda a, b, bias: ours(a, b, epilogue=_epilogue(bias))) if self.is_fused else ours
         product = function_named(library, "matmul")
         if library == "torch" and self.precision == "tf32":
             from warpmark_bench.torch_peer import with_tf32
@@ -45,6 +55,25 @@ class MatmulCase(ArrayFunctionCase):
         relu, gelu = function_named(library, "relu"), function_named(library, "gelu")
         return lambda a, b, bias: gelu(relu(product(a, b)) + bias)
 
+    def calls(self, inputs: Arrays) -> Mapping[str, Callable[[], Arrays]]:
+        backward = {"forward_backward": partial(self._results, "warpmark", inputs)} if self.has_backward else {}
+        return {**super().calls(inputs), **backward}
+
+    def torch_calls(self, inputs: Arrays) -> Mapping[str, Callable[[], Arrays]]:
+        from warpmark_bench.torch_peer import autograd_calls
+
+        function, arrays = self.function("warpmark.torch"), {name: inputs[name] for name in super().input_shapes}
+        return autograd_calls(lambda *leaves: {"result": function(*leaves)}, arrays, inputs.get("grad_result"))
+
+    def compile_candidates(self, inputs: Arrays) -> None:
+        from warpmark_bench.workloads.matmul_candidates import compile_product  # old commits lack what it imports
+
+        for a, b, *bias in self._products(inputs).values():
+            compile_product(a, b, _epilogue(*bias) if bias else [], self.precision)
+
+    def reference(self, inputs: Arrays) -> Arrays:
+        return self._results("cupy", {name: to_float64(array) for name, array in inputs.items()})
+
     def suits(self, back_end: str) -> bool:
         if self.precision == "tf32":
             return back_end == "PyTorch"
@@ -52,15 +81,41 @@ class MatmulCase(ArrayFunctionCase):
 
     def plain_results(self, inputs: Arrays) -> Arrays:
         """From cuBLAS in float32, rounded once."""
-        a, b, *bias = (array.astype(np.float32, copy=False) for array in inputs.values())
+        wide = {name: array.astype(np.float32, copy=False) for name, array in inputs.items()}
         if self.precision == "tf32":
-            a, b = _truncated_to_tf32(a), _truncated_to_tf32(b)
-        return {"result": self.function("cupy")(a, b, *bias).astype(TYPES[self.dtype], copy=False)}
+            wide |= {name: _truncated_to_tf32(array) for name, array in wide.items() if name != "c"}
+        return {name: x.astype(TYPES[self.dtype], copy=False) for name, x in self._results("cupy", wide).items()}
 
     def cost(self, pass_name: str) -> Cost:
         a, b, *_ = self.shapes
         products = 1 if self.precision == "tf32" else tensor_products(self.dtype)  # float16 has TF32's digits
-        return Cost(self.nbytes(*self.shapes, (*a[:-1], b[-1])), 2 * prod(a) * b[-1] * products)
+        count = 1 if pass_name == "forward" else 3
+        return Cost(count * self.nbytes(*self.shapes, self.result_shape), count * 2 * prod(a) * b[-1] * products)
+
+    def _products(self, inputs: Arrays) -> dict[str, list[Array]]:
+        """The arguments that give each result."""
+        products = {"result": self.arguments("cupy", inputs)}
+        if self.has_backward:
+            a, b, grad = inputs.values()
+            products |= {"grad_a": [grad, b.swapaxes(-1, -2)], "grad_b": [a.swapaxes(-1, -2), grad]}
+        return products
+
+    def _results(self, library: str, inputs: Arrays) -> Arrays:
+        function = self.function(library)
+        return {name: function(*arguments) for name, arguments in self._products(inputs).items()}
+
+    def _rival(self, name: str, inputs: Arrays, reference: Arrays) -> Rival:
+        rival = super()._rival(name, inputs, reference)
+        if not self.has_backward or name != "PyTorch":
+            return rival
+        from warpmark_bench.torch_peer import to_tensor, torch_rival
+
+        *operands, grad = map(to_tensor, inputs.values())
+        return torch_rival(name, self.function("torch"), operands, grad, lambda: reference["result"])
+
+
+def _epilogue(bias: Array) -> list[Any]:
+    return ["relu", bias, "gelu"]
 
 
 def _truncated_to_tf32(array: Array) -> Array:

@@ -21,7 +21,7 @@ class PagedCase(SoftmaxCase):
     """With a rope width it is MLA."""
 
     lengths: tuple[int, ...]
-    rows: int  # each sequence's last ones
+    rows: int | tuple[int, ...]  # each sequence's last ones
     key_heads: int
     rope_width: int = 0
     page_size: int = 16
@@ -29,10 +29,14 @@ class PagedCase(SoftmaxCase):
     shuffled_rows: bool = False
 
     @property
+    def row_counts(self) -> tuple[int, ...]:
+        return len(self.lengths) * (self.rows,) if isinstance(self.rows, int) else self.rows
+
+    @property
     def shape(self) -> str:
-        lengths = " to ".join(map(str, sorted({min(self.lengths), max(self.lengths)})))
+        rows, lengths = (" to ".join(map(str, sorted({min(of), max(of)}))) for of in (self.row_counts, self.lengths))
         heads = f"D{self.width} R{self.rope_width}" if self.rope_width else f"KH{self.key_heads} D{self.width}"
-        sizes = f"B{len(self.lengths)} Q{self.rows} S{lengths} H{self.heads} {heads}, pages of {self.page_size}"
+        sizes = f"B{len(self.lengths)} Q{rows} S{lengths} H{self.heads} {heads}, pages of {self.page_size}"
         return (
             sizes + f", {self.shared_pages} shared" * bool(self.shared_pages) + ", shuffled rows" * self.shuffled_rows
         )
@@ -45,7 +49,7 @@ class PagedCase(SoftmaxCase):
     def input_shapes(self) -> dict[str, tuple[int, ...]]:
         own_pages = sum(-(-length // self.page_size) - self.shared_pages for length in self.lengths)
         pages = self.shared_pages + own_pages + SPARE_PAGES
-        rows, slots = (len(self.lengths) * self.rows, self.heads), (pages, self.page_size, self.key_heads)
+        rows, slots = (sum(self.row_counts), self.heads), (pages, self.page_size, self.key_heads)
         if not self.rope_width:
             return {"query": (*rows, self.width)} | dict.fromkeys(("key_cache", "value_cache"), (*slots, self.width))
         return {
@@ -57,7 +61,9 @@ class PagedCase(SoftmaxCase):
 
     @property
     def forward_flops(self) -> int:
-        scores = sum(self.rows * length - self.rows * (self.rows - 1) // 2 for length in self.lengths)
+        scores = sum(
+            rows * length - rows * (rows - 1) // 2 for rows, length in zip(self.row_counts, self.lengths, strict=True)
+        )
         return 2 * self.heads * scores * (2 * self.width + self.rope_width)
 
     def options(self) -> dict[str, Any]:
@@ -66,7 +72,7 @@ class PagedCase(SoftmaxCase):
         return {"plan": plan, "scale": (self.width + self.rope_width) ** -0.5}
 
     def rivals(self, inputs: Arrays, reference: Arrays, kinds: Collection[str]) -> AbstractContextManager[list[Rival]]:
-        if self.shuffled_rows or not {"torch", "flashinfer"} & set(kinds):
+        if self.shuffled_rows or not {"torch", "fallback", "flashinfer"} & set(kinds):
             return nullcontext([])
         from warpmark_bench.workloads.attention_peers import paged_peers  # imports PyTorch
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib.util import find_spec
 from typing import Any, ClassVar, cast
 
@@ -27,26 +28,12 @@ class AutogradCase(recurrent.RecurrentCase):
         return bool(torch.cuda.is_available())
 
     def calls(self, inputs: Arrays) -> Mapping[str, Callable[[], Arrays]]:
-        import torch
-
-        from warpmark.torch import recurrent_attention
-        from warpmark_bench.torch_peer import running_peers, to_tensor
+        from warpmark_bench.torch_peer import running_peers
 
         with running_peers():
-            tensors = {name: to_tensor(array) for name, array in inputs.items()}
+            calls = self.torch_calls(inputs)
         synchronize()  # the calls run on PyTorch's own stream, as a user's do
-        grad_context = tensors.pop("grad_context")
-        leaves = [tensor.requires_grad_() for tensor in tensors.values()]
-
-        def forward() -> Arrays:
-            with torch.no_grad():
-                return _results(recurrent_attention(*leaves)[0])
-
-        def forward_backward() -> Arrays:
-            context, _ = recurrent_attention(*leaves)
-            return _results(context, *torch.autograd.grad(context, leaves, grad_context))
-
-        return {"forward": forward, "forward_backward": forward_backward}
+        return {name: partial(_results, call) for name, call in calls.items()}
 
     def untimed_results(self, inputs: Arrays) -> Arrays:
         return {}
@@ -68,8 +55,8 @@ class _ArraysOnDemand(Mapping[str, Array]):
         return len(self._tensors)
 
 
-def _results(*tensors: Any) -> Arrays:
-    return cast(Arrays, _ArraysOnDemand(dict(zip(RESULTS, tensors, strict=False))))
+def _results(call: Callable[[], Arrays]) -> Arrays:
+    return cast(Arrays, _ArraysOnDemand(call()))
 
 
 def _through_autograd(case: recurrent.RecurrentCase) -> AutogradCase:

@@ -10,7 +10,7 @@ import cupy
 import numpy as np
 
 import warpmark as wm
-from warpmark_bench.arrays import TYPES, Arrays
+from warpmark_bench.arrays import TYPES, Arrays, random_array
 from warpmark_bench.errors import relative_error
 from warpmark_bench.workload import Cost, Rival, Workload, tensor_products
 from warpmark_bench.workloads import recurrent_seed
@@ -31,6 +31,7 @@ class RecurrentCase(Workload):
     has_state_and_decay: bool = True
     is_seed: bool = False
     has_ramp_inputs: bool = False
+    passes: tuple[str, ...] = PASSES
 
     @property
     def shape(self) -> str:
@@ -56,10 +57,10 @@ class RecurrentCase(Workload):
         inputs = {}
         for name, shape in self.input_shapes.items():
             if self.has_ramp_inputs or name == "decay":
-                values = cupy.asarray(recurrent_seed.ramp(name, shape))
+                inputs[name] = cupy.asarray(recurrent_seed.ramp(name, shape)).astype(self._type_of(name), copy=False)
             else:
-                values = random.standard_normal(shape, dtype=np.float32)
-            inputs[name] = values.astype(self._type_of(name), copy=False)
+                layout = "contiguous" if name == "state" else self.layout
+                inputs[name] = random_array(random.standard_normal, shape, self._type_of(name), layout)
         return inputs
 
     def calls(self, inputs: Arrays) -> Mapping[str, Callable[[], Arrays]]:
@@ -77,7 +78,17 @@ class RecurrentCase(Workload):
                 results["grad_state"], results["grad_decay"] = grads.state, grads.decay
             return results
 
-        return {"forward": forward, "forward_backward": forward_backward}
+        calls = {"forward": forward, "forward_backward": forward_backward}
+        return {name: calls[name] for name in self.passes}
+
+    def torch_calls(self, inputs: Arrays) -> Mapping[str, Callable[[], Arrays]]:
+        from warpmark.torch import recurrent_attention
+        from warpmark_bench.torch_peer import autograd_calls
+
+        arrays = {name: array for name, array in inputs.items() if name != "grad_context"}
+        return autograd_calls(
+            lambda *leaves: {"context": recurrent_attention(*leaves)[0]}, arrays, inputs["grad_context"]
+        )
 
     def untimed_results(self, inputs: Arrays) -> Arrays:
         if not self.has_state_and_decay:
@@ -139,7 +150,7 @@ def _step_loop(inputs: Arrays, reference: Arrays) -> Rival:
     )
 
 
-def _case(name: str, dtype: str, sizes: tuple[int, int, int, int, int, int], **options: bool) -> RecurrentCase:
+def _case(name: str, dtype: str, sizes: tuple[int, int, int, int, int, int], **options: Any) -> RecurrentCase:
     return RecurrentCase("recurrent", name, dtype, name == "seed64", *sizes, **options)
 
 

@@ -11,7 +11,7 @@ import cupy
 import numpy as np
 
 import warpmark as wm
-from warpmark_bench.arrays import TYPES, Array, Arrays
+from warpmark_bench.arrays import TYPES, Array, Arrays, random_array
 from warpmark_bench.errors import differing_bits
 from warpmark_bench.workload import Cost, Workload, tensor_products
 from warpmark_bench.workloads import attention_reference
@@ -58,7 +58,7 @@ class SoftmaxCase(Workload):
         if self._runs_backward():
             shapes = shapes | {"grad_output": shapes["query"]}
         return {
-            name: random.standard_normal(shape, dtype=np.float32).astype(TYPES[self.dtype], copy=False)
+            name: random_array(random.standard_normal, shape, TYPES[self.dtype], self.layout)
             for name, shape in shapes.items()
         } | self.options()
 
@@ -81,6 +81,21 @@ class SoftmaxCase(Workload):
                 "backward_unpruned": partial(backward, results, prune=False),
             }
         return {name: calls[name] for name in passes}
+
+    def torch_calls(self, inputs: Arrays) -> Mapping[str, Callable[[], Arrays]]:
+        import warpmark.torch
+        from warpmark_bench.torch_peer import autograd_calls, to_tensor
+
+        options, operation = _arguments(inputs), getattr(warpmark.torch, self.operation)
+        arrays = {name: options.pop(name) for name in self.input_shapes}
+        if "key_range" in options:
+            options["key_range"] = to_tensor(options["key_range"])
+
+        def attend(*tensors: Any) -> Arrays:
+            output, lse = operation(*tensors, **options)
+            return {"output": output, "lse": lse}
+
+        return autograd_calls(attend, arrays, inputs.get("grad_output"))
 
     def differing_bits(self, inputs: Arrays) -> int | None:
         if "plan" not in inputs or not self._runs_backward():

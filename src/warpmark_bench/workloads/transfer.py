@@ -43,6 +43,9 @@ class TransferCase(ArrayFunctionCase):
 
         return super().calls(inputs) if self.operation == "to_device" else {"forward": forward}
 
+    def torch_calls(self, inputs: Arrays) -> Mapping[str, Callable[[], Arrays]]:
+        return super().torch_calls(inputs) if self.operation == "to_host" else {}
+
     def untimed_results(self, inputs: Arrays) -> Arrays:
         """A host array is compared on the device, where that is many times faster."""
         return {"result": cupy.asarray(self.call("warpmark", inputs)())}

@@ -1,0 +1,1 @@
+"""`warpmark bench --sweep`: speed on problems that nobody tuned for."""
