@@ -59,16 +59,12 @@ def print_sweep(console: Console, report: Json) -> None:
         return
     console.print(_card(report))
     rows = (
-        [
-            *(row["case"], about[row["case"]], row["pass"], row["peer"] or "–"),
-            *(_number(row["us"], ",.1f"), _number(row["roofline_share"], ".0%")),
-            *(_speedup(row[key]) for key in SPEEDUPS),
-        ]
+        [row["case"], about[row["case"]], row["pass"], row["group"], row["peer"] or "–", *_sweep_figures(row)]
         for row in sweep["ranking"]
     )
     speedups = ["CuPy", "PyTorch", "CuPy call", "PyTorch call"]
     title = "Speed-up over the fastest peer, worst first: in device time, and in call time (transfers have only that)"
-    console.print(_table(title, ["problem", "sizes", "pass", "peer"], ["µs", "of roofline", *speedups], rows))
+    console.print(_table(title, ["problem", "sizes", "pass", "group", "peer"], ["µs", "of roofline", *speedups], rows))
     means = (
         [mean["group"], mean["family"], mean["passes"], mean["without_peer"], _speedup(mean["worst"])]
         + [_speedup(mean[key]) for key in SPEEDUPS]
@@ -113,6 +109,14 @@ def _card(report: Json) -> str:
         f"{gpu['name']}, driver {gpu['driver']}, SM clock {calibration['clocks']['sm_mhz']} MHz: "
         f"copies {calibration['copy_gb_per_second']:,.0f} GB/s, multiplies {calibration['product_tflops']:,.0f} TFLOP/s"
     )
+
+
+def _sweep_figures(row: Json) -> list[str]:
+    return [
+        _number(row["us"], ",.1f"),
+        _number(row["roofline_share"], ".0%"),
+        *(_speedup(row[key]) for key in SPEEDUPS),
+    ]
 
 
 def _times_table(passes: list[tuple[str, str, Json]]) -> Table:

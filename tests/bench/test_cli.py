@@ -89,7 +89,7 @@ def test_a_truncated_or_foreign_result_is_named(checkout, content):
             ["bench", "[seed65]"],
             "no family or case is called '[seed65]'; choose from recurrent, attention, paged, matmul",
         ),
-        (["bench", "--peers", "jax"], "baseline, torch, compiled, fla, flashinfer, not 'jax'"),
+        (["bench", "--peers", "jax"], "baseline, torch, fallback, compiled, fla, flashinfer, not 'jax'"),
         (["bench", "--repetitions", "0"], "--repetitions"),
         (["bench", "--require-gpu"], "no usable GPU: the driver is missing"),
         (["bench", "--output-dir", "asv.conf.json/report"], "asv.conf.json/report"),

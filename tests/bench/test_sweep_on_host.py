@@ -3,6 +3,7 @@
 import shutil
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from warpmark.runtime.device import forget_gpus
@@ -12,7 +13,7 @@ from warpmark_bench.measure import measure
 from warpmark_bench.profiles import PROFILES
 from warpmark_bench.sweep import problems, ranking
 from warpmark_bench.warm_up import _compile_own_kernels
-from warpmark_bench.workloads import matmul_candidates
+from warpmark_bench.workloads import matmul_candidates, pytorch
 
 torch = pytest.importorskip("torch")
 
@@ -104,6 +105,31 @@ def test_both_interfaces_and_the_peers_are_right(emulator, case):
         failures = {name: rival["failure"] for name, rival in measured["rivals"].items() if "pack +" not in name}
         assert set(failures.values()) == {None}, failures
     assert all(row[key] for row in ranking.ranking([entry]) for key in ranking.SPEEDUPS)
+
+
+@pytest.mark.parametrize("operation", ["to_device", "to_host"])
+def test_a_transfer_is_ranked_by_its_call_time(emulator, monkeypatch, operation):
+    from warpmark_bench.workloads.transfer import TransferCase
+
+    monkeypatch.setattr(f"warpmark.{operation}", np.asarray)
+    monkeypatch.setattr(
+        TransferCase,
+        "arguments",
+        lambda _, library, inputs: [
+            torch.from_numpy(inputs["a"]) if (library, operation) == ("torch", "to_host") else inputs["a"]
+        ],
+    )
+    case = small("transfer", "float16", "contiguous", operation=operation, shapes=((99,),))
+    (row,) = ranking.ranking([report.case_entry(measure(case, ["torch"], SWEEP), CALIBRATION, None)])
+    assert (row["group"], row["peer"], row["speedup"]) == ("transfer", "PyTorch", row["call_speedup"])
+    assert bool(row["torch_speedup"]) == (operation == "to_host")
+
+
+def test_the_autograd_cases_share_the_pytorch_calls(emulator, monkeypatch):
+    monkeypatch.setattr(pytorch, "synchronize", int)
+    result = measure(replace(pytorch.CASES[0], batch=1, heads=2, length=9))
+    assert tuple(result.errors) == pytorch.RESULTS
+    assert all(measured.timing.call for measured in result.passes.values())
 
 
 def test_a_wrong_result_through_pytorch_alone_is_a_failure(emulator, monkeypatch):

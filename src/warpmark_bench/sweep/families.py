@@ -20,7 +20,7 @@ from warpmark_bench.workloads.recurrent_reference import CHUNK_LENGTH
 from warpmark_bench.workloads.softmax_case import TRAINING_PASSES
 from warpmark_bench.workloads.transfer import TransferCase
 
-# In float64 this is 2 GiB. The references, the peers and their graphs hold about fifteen times as much at the most.
+# In float64 this is 2 GiB. A reference or a peer holds a fixed number of such arrays.
 MOST_ELEMENTS = 1 << 28
 MOST_FLOPS = 1 << 40  # of the forward pass, as 16-bit work: a few milliseconds
 MOST_SCORES = 1 << 31  # which set the time of a softmax reference
