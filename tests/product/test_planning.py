@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from warpmark.product.planning import plan_product
 from warpmark.product.problem import MOST_STEPS, check_product, checked_steps, four_dimensional
 from warpmark.product.schedule import Direct, choose_schedules
-from warpmark.runtime.autotune import Candidates, likeliest
+from warpmark.runtime.autotune import plans_of
 from warpmark.runtime.device import Gpu
 from warpmark.runtime.plan import SCRATCH, SCRATCH_ALLOWANCE_BYTES
 from warpmark.runtime.views import View
@@ -22,7 +22,7 @@ def views_of(dtype="bfloat16", **shapes):
 
 
 def kernels(planned):
-    return [launch.kernel for launch in likeliest(planned).launches]
+    return [launch.kernel for launch in plans_of(planned)[0].launches]
 
 
 @pytest.mark.parametrize(
@@ -80,8 +80,7 @@ def test_candidates_sum_in_one_order_within_the_scratch_bound(gpu, dtype, batch,
     (part,) = four_dimensional(check_product(views, [], "full"))
     schedules = choose_schedules(gpu, part)
     assert len({schedule if isinstance(schedule, Direct) else schedule.piece_slabs for schedule in schedules}) == 1
-    planned = plan_product(gpu, views, [], "full")
-    for plan in planned.plans if isinstance(planned, Candidates) else [planned]:
+    for plan in plans_of(plan_product(gpu, views, [], "full")):
         arguments = part.a.nbytes + part.b.nbytes + part.out.nbytes
         assert plan.sizes[SCRATCH] <= arguments + SCRATCH_ALLOWANCE_BYTES
 

@@ -7,7 +7,7 @@ from math import prod
 from typing import NamedTuple
 
 from warpmark.runtime.broadcast import broadcast_shape, broadcast_to, merge_axes
-from warpmark.runtime.checks import MAX_EXTENT, require_float, require_type, required, result
+from warpmark.runtime.checks import MAX_EXTENT, require_float, require_rank, require_type, required, result
 from warpmark.runtime.params import Tiled, all_have_boxes, loaded, stored
 from warpmark.runtime.views import ITEM_BYTES, View
 
@@ -88,11 +88,8 @@ def check_product(views: Mapping[str, View], steps: Sequence[str | None], precis
     a, b = required(views, "a"), required(views, "b")
     require_float(a)
     require_type(b, a.dtype)
-    for view, axes in ((a, "...,M,K"), (b, "...,K,N")):
-        if len(view.shape) < 2:
-            raise ValueError(f"{view.buffer} has shape {view.shape}; expected [{axes}]")
-        if max(view.shape) > MAX_EXTENT:
-            raise ValueError(f"{view.buffer} has shape {view.shape}; no dimension may exceed {MAX_EXTENT:,}")
+    require_rank(a, "...,M,K")
+    require_rank(b, "...,K,N")
     if b.shape[-2] != a.shape[-1]:
         raise ValueError(f"b has shape {b.shape}; expected [...,K,N] with K = {a.shape[-1]}, as a has shape {a.shape}")
     batch = broadcast_shape(a.shape[:-2], b.shape[:-2])

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from warpmark.product.planning import plan_product
-from warpmark.runtime.autotune import likeliest
+from warpmark.runtime.autotune import plans_of
 from warpmark.runtime.device import Gpu
 from warpmark.runtime.plan import Plan
 from warpmark.runtime.views import View
@@ -15,4 +15,4 @@ def sample_plans(gpu: Gpu, dtype: str) -> Iterator[Plan]:
     for rows, columns, depth in _SHAPES:
         shapes = {"a": (rows, depth), "b": (depth, columns), "epilogue[1]": (columns,)}
         views = {name: View.contiguous(name, dtype, shape) for name, shape in shapes.items()}
-        yield likeliest(plan_product(gpu, views, ("relu", None, "gelu"), "full"))
+        yield plans_of(plan_product(gpu, views, ("relu", None, "gelu"), "full"))[0]

@@ -34,8 +34,8 @@ class Candidates(NamedTuple):
     shape_class: tuple[int, ...]
 
 
-def likeliest(planned: Plan | Candidates) -> Plan:
-    return planned if isinstance(planned, Plan) else planned.plans[0]
+def plans_of(planned: Plan | Candidates) -> Sequence[Plan]:
+    return [planned] if isinstance(planned, Plan) else planned.plans
 
 
 class Tuning:

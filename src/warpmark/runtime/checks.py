@@ -28,7 +28,9 @@ def require_type(view: View, dtype: str) -> None:
 
 
 def require_rank(view: View, axes: str) -> None:
-    if len(view.shape) != len(axes.split(",")):
+    """`axes` may begin with "...", for any number of further ones."""
+    rank, has_batch = len(axes.removeprefix("...,").split(",")), axes.startswith("...,")
+    if len(view.shape) < rank or (len(view.shape) > rank and not has_batch):
         raise ValueError(f"{view.buffer} has shape {view.shape}; expected [{axes}]")
     if max(view.shape) > MAX_EXTENT:
         raise ValueError(f"{view.buffer} has shape {view.shape}; no dimension may exceed {MAX_EXTENT:,}")
