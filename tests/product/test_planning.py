@@ -9,6 +9,7 @@ from warpmark.product.problem import MOST_STEPS, check_product, checked_steps, f
 from warpmark.product.schedule import Direct, choose_schedules
 from warpmark.runtime.autotune import plans_of
 from warpmark.runtime.device import Gpu
+from warpmark.runtime.params import PackedParams
 from warpmark.runtime.plan import SCRATCH, SCRATCH_ALLOWANCE_BYTES
 from warpmark.runtime.views import View
 
@@ -58,6 +59,15 @@ def test_bad_shapes(shapes, message):
 def test_a_batch_that_shares_its_weights_is_one_tall_matrix():
     (part,) = four_dimensional(check_product(views_of(a=(8, 64, 1, 512), b=(512, 256), addend=(256,)), [None], "full"))
     assert (part.matrices, part.sizes) == (1, (512, 256, 512))
+
+
+@pytest.mark.parametrize("b", [(65536, 65536, 1, 1), (1, 1)])
+def test_a_batch_too_long_for_one_axis_keeps_two(b):
+    views = views_of(a=(65536, 65536, 1, 1), b=b)
+    (part,) = four_dimensional(check_product(views, [], "full"))
+    assert sorted(part.out.shape) == [1, 1, 65536, 65536]
+    for launch in plans_of(plan_product(H100, views, [], "full"))[0].launches:
+        PackedParams(launch.params, has_tma=True)  # every count fits its field
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

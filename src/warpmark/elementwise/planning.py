@@ -31,7 +31,8 @@ def plan_map(gpu: Gpu, views: Mapping[str, View], function: str, names: Sequence
         out = _laid_out_like(out, first if first.shape == shape else last)
     plan.results = [out]
     if out.nbytes:
-        _plan_launches(plan, function, merge_axes([out, *(broadcast_to(x, shape) for x in inputs)], _memory_order(out)))
+        arrays = [out, *(broadcast_to(x, shape) for x in inputs)]
+        _plan_launches(plan, function, merge_axes(arrays, _memory_order(out), first_is_unlimited=True))
     return plan
 
 

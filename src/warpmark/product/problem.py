@@ -7,7 +7,7 @@ from math import prod
 from typing import NamedTuple
 
 from warpmark.runtime.broadcast import broadcast_shape, broadcast_to, merge_axes
-from warpmark.runtime.checks import MAX_EXTENT, require_float, require_rank, require_type, required, result
+from warpmark.runtime.checks import require_float, require_rank, require_type, required, result
 from warpmark.runtime.params import Tiled, all_have_boxes, loaded, stored
 from warpmark.runtime.views import ITEM_BYTES, View
 
@@ -145,7 +145,7 @@ def _with_batch_as_rows(views: list[View]) -> list[View]:
     if len(b.shape) < 3 or b.strides[-3]:
         return views
     rows = merge_axes([a, *rest], (-3, -2))
-    if len(rows[0].shape) > 1 or rows[0].shape[0] > MAX_EXTENT:
+    if len(rows[0].shape) > 1:
         return views
     a, *rest = (
         view._replace(

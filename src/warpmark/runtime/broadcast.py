@@ -19,10 +19,10 @@ def broadcast_to(view: View, shape: tuple[int, ...]) -> View:
     return view._replace(shape=shape, strides=(0,) * (len(shape) - len(view.shape)) + view.steps)
 
 
-def merge_axes(views: Sequence[View], axes: Sequence[int]) -> list[View]:
+def merge_axes(views: Sequence[View], axes: Sequence[int], first_is_unlimited: bool = False) -> list[View]:
     """Views of one shape along `axes` alone, in that order, with neighbours joined where every view allows it.
 
-    Axes of one element are dropped. Only the first may grow past MAX_EXTENT.
+    Axes of one element are dropped. None grows past MAX_EXTENT, except the first if that is unlimited.
     """
     sizes: list[int] = []
     steps: list[list[int]] = []
@@ -31,7 +31,7 @@ def merge_axes(views: Sequence[View], axes: Sequence[int]) -> list[View]:
         if size == 1:
             continue
         continues = bool(sizes) and steps[-1] == [step * size for step in inner]
-        if continues and (len(sizes) == 1 or sizes[-1] * size <= MAX_EXTENT):
+        if continues and ((first_is_unlimited and len(sizes) == 1) or sizes[-1] * size <= MAX_EXTENT):
             size *= sizes.pop()
             steps.pop()
         sizes.append(size)
