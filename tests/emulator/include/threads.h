@@ -156,6 +156,14 @@ template <class Kernel> const char* launch(const void* bytes, unsigned size, uns
 
 inline void __syncwarp() { emulator::meet(emulator::warps[threadIdx.x / 32], 32); }
 inline void __syncthreads() { emulator::meet(emulator::named_barriers[0], emulator::thread_count); }
+inline bool __syncthreads_or(unsigned vote) {
+  static bool votes[emulator::kMostThreads];
+  votes[threadIdx.x] = vote;
+  __syncthreads();
+  vote = memchr(votes, true, emulator::thread_count) != nullptr;
+  __syncthreads();
+  return vote;
+}
 template <class T> T __shfl_sync(unsigned, T value, int lane) {
   unsigned words[2];
   memcpy(words, &value, sizeof value);

@@ -106,6 +106,16 @@ template <bool kTransposed> INLINE void load_matrices(u32* words, u32 address) {
   }
 }
 
+#define DEFINE_MMA(Number, type) \
+  INLINE void mma(Number, float* sums, const u32* a, u32 b0, u32 b1) { \
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32" \
+        " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) \
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1)); \
+  }
+DEFINE_MMA(float16, "f16")
+DEFINE_MMA(bfloat16, "bf16")
+
 // True in one lane of a warp, always the same one.
 INLINE bool is_elected() {
 #if HOPPER
