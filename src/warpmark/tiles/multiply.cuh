@@ -105,20 +105,19 @@ INLINE void start_product(Accumulator<kColumns>& sums, A a, B b, bool accumulate
 // Starts sums[i] = merge(i, sums[i], product[i]), where `merge` adds its last argument to a function of the others.
 // Split formats promise more than the tensor cores' truncated sums keep, so they add in ordinary arithmetic,
 // kWidth columns at a time.
-template <int kWidth = kPanel, int kColumns, class A, class B, class Merge>
+template <int kWidth = kPanel, int kFirst = 0, int kColumns, class A, class B, class Merge>
 INLINE void start_merged_product(Accumulator<kColumns>& sums, const A& a, B b, Merge merge) {
   if constexpr (B::Format::kParts == 1) {
     UNROLL for (int i = 0; i < sums.kCount; ++i) sums[i] = merge(i, sums[i], -0.f);
     start_product(sums, a, b, true);
-  } else {
-    UNROLL for (int first = 0; first < kColumns; first += kWidth) {
-      Accumulator<kWidth> product;
-      start_product(product, a, b.from(first));
-      finish_products(product);
-      UNROLL for (int i = 0; i < product.kCount; ++i) {
-        sums[first / 2 + i] = merge(first / 2 + i, sums[first / 2 + i], product[i]);
-      }
+  } else if constexpr (kFirst < kColumns) {
+    Accumulator<lesser(kWidth, kColumns - kFirst)> product;
+    start_product(product, a, b.from(kFirst));
+    finish_products(product);
+    UNROLL for (int i = 0; i < product.kCount; ++i) {
+      sums[kFirst / 2 + i] = merge(kFirst / 2 + i, sums[kFirst / 2 + i], product[i]);
     }
+    start_merged_product<kWidth, kFirst + kWidth>(sums, a, b, merge);
   }
 }
 

@@ -4,6 +4,7 @@
 #include "tiles/format.cuh"
 
 constexpr int kPanel = 64;  // columns of 16-bit numbers in one 128-byte swizzled row
+INLINE constexpr int whole_panels(int columns) { return divide_up(columns, kPanel) * kPanel; }
 
 // A run of panels, each with its parts one after another, in TMA's and wgmma's 128-byte swizzle.
 template <class Format_, int kRows_, int kColumns_> struct SharedTile {
@@ -21,6 +22,9 @@ template <class Format_, int kRows_, int kColumns_> struct SharedTile {
   INLINE u32 at(int part, u32 row, u32 column) const {
     return unswizzled(part, row, column / kPanel * kPanel) + (column % kPanel * 2 ^ row % 8 * 16);
   }
+
+  // A view that spares products the padding. Any multiple of 16 columns will do.
+  template <int kCount> INLINE SharedTile<Format, kRows, kCount> first_columns() const { return {base}; }
 };
 
 // Hands out the block's shared memory. Every address folds to a constant.
@@ -117,14 +121,32 @@ template <class Tile, int kStages> struct FollowingRing {
   INLINE void release(u32) const {}
 };
 
-// Ends a kernel's set-up: its rings may be used from here on, and so may global memory.
-template <int kBlocks = 1> INLINE void begin_work() {
+template <int kBlocks = 1> INLINE void publish_rings() {
   if (threadIdx.x < 32) ptx::fence_shared_stores();
   __syncthreads();
 #if HOPPER
   if constexpr (kBlocks > 1) ptx::sync_cluster();
 #endif
+}
+
+// Ends a kernel's set-up: its rings may be used from here on, and so may global memory.
+template <int kBlocks = 1> INLINE void begin_work() {
+  publish_rings<kBlocks>();
   ptx::follow_previous_kernel();
+}
+
+// The same for a group of kernels that need nothing from each other, only from what came before the first. The blocks
+// of one take the multiprocessors that those of the one before leave. A thread of each block calls `leave_group` last.
+INLINE void begin_work_in_group(bool is_first) {
+  publish_rings();
+  if (is_first) ptx::await_previous_kernel();
+  else __threadfence();  // drops what L1 has from before the group
+  ptx::admit_next_kernel();
+}
+
+// The kernel after the group waits for the last one only, so none may end before its predecessor.
+INLINE void leave_group() {
+  if (blockIdx.x == 0) ptx::await_previous_kernel();
 }
 
 // A tile seen as a list of vectors from `first` on: its rows, or if transposed its columns.

@@ -177,4 +177,5 @@ inline bool __any_sync(unsigned, unsigned vote) {
   for (const auto& offer : emulator::exchange(&vote, 1)) vote |= offer[0];
   return vote;
 }
+inline void __threadfence() {}
 inline int atomicAdd(int* counter, int step) { return (*counter += step) - step; }

@@ -5,10 +5,12 @@
 
 namespace ptx {
 
-// Kernels are launched while their predecessor still runs. Nothing may touch global memory before this call.
-INLINE void follow_previous_kernel() {
-  asm volatile("griddepcontrol.launch_dependents;\ngriddepcontrol.wait;" ::: "memory");
-}
+// A kernel may start once every block of its predecessor has admitted it.
+INLINE void admit_next_kernel() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
+INLINE void await_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
+// Nothing may touch global memory before this call.
+INLINE void follow_previous_kernel() { admit_next_kernel(), await_previous_kernel(); }
 
 // A block starts with the registers shared evenly. Two warpgroups already have as many as a thread can use.
 template <int kRegisters, int kThreads = 384> INLINE void set_register_count() {

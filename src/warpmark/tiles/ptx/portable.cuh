@@ -5,6 +5,8 @@
 
 namespace ptx {
 
+INLINE void admit_next_kernel() {}
+INLINE void await_previous_kernel() {}
 INLINE void follow_previous_kernel() {}
 template <int, int = 0> INLINE void set_register_count() {}
 INLINE void fence_shared_stores() {}

@@ -153,6 +153,8 @@ template <float (&choose)(float, float)> u32 choose_sizes(u32 a, u32 b) {
 }
 constexpr auto greater_sizes = choose_sizes<fmaxf>, lesser_sizes = choose_sizes<fminf>;
 inline void prefetch_to_l2(const void*) {}
+inline void admit_next_kernel() {}
+inline void await_previous_kernel() {}
 inline void follow_previous_kernel() {}
 template <int, int = 0> void set_register_count() {}
 inline float exp2(float exponent) { return exp2f(exponent); }
