@@ -44,6 +44,10 @@ using FullRange = Format<bfloat16, kSame<Element, float>     ? 3
                                    : kSame<Element, float16> ? 2
                                                              : 1>;
 
+// The operands that hold elements exactly.
+template <class Element>
+using OperandFormat = typename Choose<kSame<Element, float>, Format<bfloat16, 3>, Format<Element>>::Type;
+
 // Whether elements can be copied into operands of this format as they are.
 template <class Element, class Format>
 constexpr bool kIsNative = kSame<Element, typename Format::Number> && Format::kParts == 1;

@@ -34,6 +34,11 @@ INLINE float greater_or_nan(float a, float b) {
   return result;
 }
 
+INLINE u32 greatest_in_warp(u32 value) {
+  asm volatile("redux.sync.max.u32 %0, %0, 0xffffffff;" : "+r"(value));
+  return value;
+}
+
 // Of two bfloat16 pairs, the greater or lesser magnitudes, with any signs. NaN counts as absent.
 #if __CUDA_ARCH__ >= 860
 #define BY_SIZE(choice) choice ".xorsign.abs.bf16x2 %0, %1, %2;"

@@ -147,6 +147,10 @@ template <class Number> u32 multiply_pairs(u32 a, u32 b) {
   return pack<Number>(widen<Number>(a) * widen<Number>(b), widen<Number>(a >> 16) * widen<Number>(b >> 16));
 }
 inline float greater_or_nan(float a, float b) { return a != a || a > b ? a : b; }
+inline u32 greatest_in_warp(u32 value) {
+  for (const auto& offer : exchange(&value, 1)) value = greater(value, offer[0]);
+  return value;
+}
 template <float (&choose)(float, float)> u32 choose_sizes(u32 a, u32 b) {
   const auto size = [](u16 bits) { return fabsf(emulator::widen<bfloat16>(bits)); };
   return pack<bfloat16>(choose(size(a), size(b)), choose(size(a >> 16), size(b >> 16)));
