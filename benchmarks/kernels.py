@@ -18,7 +18,7 @@ KERNELS = {
         "step",
         "finish",
     ],
-    "flash": ["attend", "merge", "reset_queue", "append", "gradient", "latent_gradient", "row_deltas", "zero_unseen"],
+    "flash": ["attend", "merge", "reset_queue", "append", "gradient", "latent_gradient", "prepare_gradients"],
     "product": ["native_product", "split_product", "direct_product", "sum_pieces"],
     "elementwise": ["map"],
 }

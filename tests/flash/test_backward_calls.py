@@ -161,4 +161,5 @@ def test_caches_that_no_row_reads_still_get_their_zeros(gpu, rows, heads):
     plan = wm.PagePlan(4, 9, [[3]], [2], [0] * rows, [1] * rows)
     arrays = {"query": half(rows, heads, 8), "lse": np.zeros((rows, heads), np.float32)}
     backward("paged", plan=plan, output=half(rows, heads, 16), grad_output=half(rows, heads, 16), **arrays)
-    assert [launch.kernel.name for launch in gpu.prepared[0].launches][:2] == ["zero_unseen"] * 2
+    _, (key_cache, value_cache, *_), *_ = gpu.prepared[0].launches[0].params
+    assert key_cache[0].shape[0] == value_cache[0].shape[0] == 9

@@ -36,14 +36,31 @@ CASES = {
     "paged_float32": PAGED.but(dtype="float32", key_width=5, value_width=7, causal=False, page_size=5),
     "mla": MLA,
     "narrow_mla": MLA.but(dtype="float32", key_width=5, rope_width=3),
+    "float32_128": DENSE.but(dtype="float32", key_width=104, value_width=128, rows=20, length=100),
+    "stashed": Dense(rows=40, length=130, key_width=136, value_width=200, dtype="float32"),
+}
+# Few tiles with long streams, for a GPU that they would leave idle.
+FEW_ROWS, FEW_KEYS = DENSE.but(heads=1, key_heads=1, rows=9, length=1700), DENSE.but(rows=500, length=70, causal=False)
+SHARED = {
+    "few_rows": FEW_ROWS.but(key_range=((70, 1555),)),
+    "few_keys": FEW_KEYS,
+    "few_rows_float32": FEW_ROWS.but(dtype="float32", key_width=40, value_width=56, length=500),
+    "few_keys_stashed": FEW_KEYS.but(dtype="float32", key_heads=1, key_width=136, rows=150, length=20),
+    "paged": PAGED.but(heads=8, lengths=(1500, 0, 37, 129), rows=(3, 2, 37, 129)),
+    "mla": MLA.but(heads=8, lengths=(70, 30), rows=(70, 9)),
 }
 
 
-def gradients(inputs, incoming, arch="sm_90a", need=None, prune=True):
+def has_shares(launch):
+    *_, slots = launch.params[7]
+    return slots > 0
+
+
+def gradients(inputs, incoming, arch="sm_90a", need=None, prune=True, must_share=False):
     forward, names = reference(inputs), differentiable(inputs)
     results = {"output": forward["output"].astype(inputs["query"].dtype), "lse": forward["lse"].astype(np.float32)}
     arrays = {name: array for name, array in (inputs | incoming | results).items() if isinstance(array, np.ndarray)}
-    problem = Gpu(arch, 2), {name: view_of(name, array) for name, array in arrays.items()}
+    problem = Gpu(arch, 32 if must_share else 2), {name: view_of(name, array) for name, array in arrays.items()}
     options = inputs["causal"], inputs["scale"], need or names
     if "plan" in inputs:
         plan, index = backward_planning.plan_paged_backward_on_host(
@@ -51,11 +68,12 @@ def gradients(inputs, incoming, arch="sm_90a", need=None, prune=True):
         )
     else:
         plan, index = backward_planning.plan_dense_backward(*problem, *options), {}
+    assert not must_share or any(map(has_shares, plan.launches[1:]))
     return dict(zip(names, execute(plan, arrays | index, {}), strict=True))
 
 
 def check(case, **options):
-    inputs = make_inputs(CASES[case])
+    inputs = make_inputs((SHARED if options.get("must_share") else CASES)[case])
     incoming = make_gradients(inputs, with_lse=True)
     assert_gradients_accurate(gradients(inputs, incoming, **options), inputs, incoming)
 
@@ -63,6 +81,11 @@ def check(case, **options):
 @pytest.mark.parametrize("case", CASES)
 def test_hopper_kernels_match_the_reference(case):
     check(case)
+
+
+@pytest.mark.parametrize("case", SHARED)
+def test_shared_tiles_match_the_reference(case):
+    check(case, must_share=True)
 
 
 @pytest.mark.parametrize("case", ["dense", "narrow_mla"])
@@ -75,10 +98,11 @@ def test_one_gradient_alone(case, name):
     check(case, need={name})
 
 
-def test_pruning_changes_no_bit():
-    inputs = make_inputs(PAGED.but(rows=(200, 2, 5, 1)))
+@pytest.mark.parametrize("must_share", [False, True])
+def test_pruning_changes_no_bit(must_share):
+    inputs = make_inputs(PAGED.but(heads=2 + 4 * must_share, rows=(200, 2, 5, 1)))
     incoming = make_gradients(inputs)
-    pruned, unpruned = (gradients(inputs, incoming, prune=prune) for prune in (True, False))
+    pruned, unpruned = (gradients(inputs, incoming, prune=prune, must_share=must_share) for prune in (True, False))
     assert {name: grad.tobytes() for name, grad in pruned.items()} == {
         name: grad.tobytes() for name, grad in unpruned.items()
     }

@@ -5,12 +5,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from warpmark.flash.index import build_part
-from warpmark.flash.key_tiles import ABSENT, KeyGeometry, KeyTiles
+from warpmark.flash.index import KEY_TILES, build_part
+from warpmark.flash.key_tiles import ABSENT, KeyTiles
 from warpmark.flash.page_plan import PagePlan
+from warpmark.flash.shares import ShareCosts
 from warpmark.flash.work_list import Geometry, build_work_list
 
-GQA = KeyGeometry(key_rows=128, group=4, key_heads=8, multiprocessors=132, causal=True, prune=True)
+COSTS = ShareCosts(company=1, stash=0.1)
+GQA = Geometry(128, 64, group=4, copies=8, multiprocessors=132, causal=True, share_costs=COSTS)
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=200)
 
 
@@ -26,13 +28,14 @@ def plans(draw):
 
 
 geometries = st.builds(
-    KeyGeometry, *map(st.sampled_from, ([4, 8, 64], [1, 20], [1, 8], [1, 132])), st.booleans(), st.booleans()
+    Geometry,
+    *map(st.sampled_from, ([4, 8, 64], [4, 64], [1, 20], [1, 8], [1, 132], [False, True], [COSTS], [False, True])),
 )
 
 
 def read_back(plan, geometry):
     """The arrays as the kernel finds them, with the tiles cut off where their list ends."""
-    part = build_part(plan, geometry)
+    part = build_part(plan, (KEY_TILES, geometry))
     words, views = part.padded().ravel(), part.layout.views()
     assert not any(view.offset_bytes % 16 for view in views)
     index = KeyTiles(*(words[view.offset_bytes // 4 :][: view.nbytes // 4].reshape(view.shape[2:]) for view in views))
@@ -76,17 +79,18 @@ def test_pruning_changes_nothing_but_the_first_row_of_a_visit(plan, geometry):
     pruned, whole = (read_back(plan, geometry._replace(prune=prune)) for prune in (True, False))
     pruned.visits[:, 2] = 0
     assert all(map(np.array_equal, pruned, whole))
+    assert len({build_part(plan, (KEY_TILES, geometry._replace(prune=prune))).layout for prune in (True, False)}) == 1
 
 
 @seeded
 @given(plans(), st.booleans())
 def test_the_query_pass_keeps_its_tiles_whole_and_without_pruning_takes_every_key(plan, causal):
-    geometry = Geometry(4, 8, 3, 1, 132, causal, may_split=False)
+    geometry = Geometry(4, 8, 3, 1, 132, causal, share_costs=COSTS)
     pruned, whole = (build_work_list(plan, geometry._replace(prune=prune), plan.row_count) for prune in (True, False))
     assert pruned.items[:, 3].sum() == 3 * plan.row_count
     assert (pruned.items[:, [4, 7]] == [0, -1]).all()
     pruned.items[:, 5] = plan.lengths[pruned.items[:, 0]]
-    assert sorted(pruned.items.tolist()) == sorted(whole.items.tolist())
+    assert (pruned.items.tolist(), pruned.shares) == (whole.items.tolist(), whole.shares)
     assert np.array_equal(pruned.rows, whole.rows)
 
 

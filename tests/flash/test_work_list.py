@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from warpmark.flash.index import TABLES, Limits, build_part
+from warpmark.flash.index import TABLES, WORK, Limits, build_part
 from warpmark.flash.page_plan import PagePlan
 from warpmark.flash.work_list import Geometry, build_work_list
 
@@ -38,7 +38,7 @@ geometries = st.builds(
     Geometry,
     *map(st.sampled_from, ([4, 16, 64], [8, 64], [1, 3, 20], [1, 2, 8, 600], [1, 3, 16, 132])),
     st.booleans(),
-    may_split=st.just(True),
+    share_costs=st.none(),
     prune=st.just(True),
 )
 
@@ -59,7 +59,7 @@ def test_every_row_and_head_gets_its_keys_once_and_in_order(plan, geometry, spar
     limits = None
     if spare_rows is not None:
         limits = Limits(plan.row_count + spare_rows, len(plan.lengths), int(plan.lengths.max()))
-    part = build_part(plan, geometry, limits)
+    part = build_part(plan, (WORK, geometry), limits)
     rows, items, merges = read_back(part)
     visible = np.zeros(len(rows), int)
     visible[: plan.row_count] = plan.lengths[plan.sequence_ids]
@@ -92,7 +92,7 @@ def test_every_row_and_head_gets_its_keys_once_and_in_order(plan, geometry, spar
     assert len(slots) <= part.layout.slots <= 4 * geometry.multiprocessors // geometry.copies
     assert part.layout.may_queue or part.layout.items * geometry.copies <= geometry.multiprocessors
     if limits:
-        assert part.layout == build_part(plan_of([], [], []), geometry, limits).layout
+        assert part.layout == build_part(plan_of([], [], []), (WORK, geometry), limits).layout
 
 
 @pytest.mark.parametrize(
@@ -108,7 +108,7 @@ def test_every_row_and_head_gets_its_keys_once_and_in_order(plan, geometry, spar
     ],
 )
 def test_decoding_splits_keys_only_where_it_pays(sequences, length, geometry, items, slots, may_queue):
-    part = build_part(last_rows([length] * sequences), geometry)
+    part = build_part(last_rows([length] * sequences), (WORK, geometry))
     assert (len(read_back(part)[1]), part.layout.slots, part.layout.may_queue) == (items, slots, may_queue)
 
 
@@ -149,4 +149,4 @@ def test_prefill_takes_one_sequence_after_another_with_its_heavy_tiles_first():
 
 def test_a_growing_batch_meets_few_layouts():
     steps = [last_rows([length + 37 * sequence for sequence in range(8)]) for length in range(4000, 4200)]
-    assert len({(build_part(plan, TABLES).layout, build_part(plan, GQA).layout) for plan in steps}) <= 4
+    assert len({(build_part(plan, TABLES).layout, build_part(plan, (WORK, GQA)).layout) for plan in steps}) <= 4

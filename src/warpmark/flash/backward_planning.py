@@ -10,12 +10,12 @@ import numpy as np
 
 from warpmark.flash import backward
 from warpmark.flash.backward_problem import checked_dense_backward, checked_paged_backward
-from warpmark.flash.backward_tiling import choose_backward_tiling
-from warpmark.flash.index import TABLES, KeyLayout, PartKey, WorkLayout, matrix_view
-from warpmark.flash.key_tiles import KeyGeometry
+from warpmark.flash.backward_tiling import Pass, normalises
+from warpmark.flash.index import KEY_TILES, TABLES, WORK, KeyLayout, PartKey, WorkLayout, matrix_view
 from warpmark.flash.page_plan import PagePlan
 from warpmark.flash.planning import Needs, on_host, require_fit
-from warpmark.flash.problem import depths, head_counts
+from warpmark.flash.problem import head_counts
+from warpmark.flash.shares import Shares
 from warpmark.flash.work_list import Geometry
 from warpmark.runtime.device import Gpu
 from warpmark.runtime.plan import Plan
@@ -49,15 +49,20 @@ class PagedBackwardProblem:
         self._gpu = gpu
         self._arrays = attention, grads, _ = checked_paged_backward(views, causal, scale, is_mla, need)
         self.query = views["query"]
-        self._tiling = tiling = choose_backward_tiling(gpu, self.query.dtype, *depths(attention))
+        query_pass, key_pass = backward.passes_of(gpu, attention)
+        self._key_rows = key_pass.tiling.rows
         key_heads, group = head_counts(attention)
-        shared = group, key_heads, gpu.multiprocessors, causal
+
+        def geometry(of: Pass) -> Geometry:
+            sizes = of.tiling.rows, of.tiling.keys, group, key_heads * of.tile_slices
+            return Geometry(*sizes, gpu.multiprocessors, causal, of.share_costs, prune)
+
         # Each pass's own part is built and uploaded only if that pass runs.
-        parts: dict[str, PartKey] = {"work": Geometry(tiling.query_rows, tiling.key_rows, *shared, False, prune)}
-        if grads.query or grads.query_rope or backward.normalises(self.query.dtype):
+        parts: dict[str, PartKey] = {"work": (WORK, geometry(query_pass))}
+        if grads.query or grads.query_rope or normalises(self.query.dtype):
             parts["tables"] = TABLES
         if grads.key or grads.key_rope or grads.value:
-            parts["keys"] = KeyGeometry(tiling.key_rows, *shared, prune)
+            parts["keys"] = KEY_TILES, geometry(key_pass)
         self._part_names, self._part_keys = tuple(parts), tuple(parts.values())
 
     def needed_parts(self, page_plan: PagePlan) -> Needs:
@@ -69,16 +74,15 @@ class PagedBackwardProblem:
         plan = Plan(self._gpu)
         plan.results = list(results)
         if any(results):
-            index = self._index(**dict(zip(self._part_names, layouts, strict=True)))
-            backward.paged(plan, attention, grads, self._tiling, index)
+            backward.paged(plan, attention, grads, *self._index(**dict(zip(self._part_names, layouts, strict=True))))
         return plan
 
     def _index(
         self, work: WorkLayout, tables: tuple[int, int] | None = None, keys: KeyLayout | None = None
-    ) -> backward.BackwardIndex:
-        rows, items, _ = work.views()
-        key_views = (keys or KeyLayout(self._tiling.key_rows)).views()
-        return backward.BackwardIndex(tables and matrix_view(TABLES, tables), rows, items, *key_views)
+    ) -> tuple[backward.BackwardIndex, tuple[Shares, Shares]]:
+        (rows, items, _), keys = work.views(), keys or KeyLayout(self._key_rows)
+        index = backward.BackwardIndex(tables and matrix_view(TABLES, tables), rows, items, *keys.views())
+        return index, (work.shares, keys.shares)
 
 
 def plan_paged_backward_on_host(

@@ -16,7 +16,7 @@ ITEM_COST = 1  # loading the query and storing the result
 MERGE_COST = 2
 _SLOTS_PER_MULTIPROCESSOR = 4
 _SATURATING_SHARE = 0.76  # of the multiprocessors, which reads memory as fast as all of them do
-_TOLERANCE = 1.04  # a smaller gain is within the error of these estimates
+TOLERANCE = 1.04  # a smaller gain is within the error of these estimates
 _ROUNDS_OF_PIECES = (1, 1.5, 2, 3, 4)
 _SORTED_ROUNDS = 2
 
@@ -25,8 +25,8 @@ def most_slots(copies: int, multiprocessors: int) -> int:
     return _SLOTS_PER_MULTIPROCESSOR * multiprocessors // copies
 
 
-def _finish_times(costs: np.ndarray, copies: int, multiprocessors: int) -> np.ndarray:
-    """Estimates when each run ends, for costs in falling order.
+def finish_times(costs: np.ndarray, copies: int, multiprocessors: int) -> np.ndarray:
+    """Estimates when each run ends, for costs in running order.
 
     Dealing runs out in turn is exact for equal costs. For others, a run starts at the latest when the work before it
     would end if it were spread evenly.
@@ -81,12 +81,12 @@ def _chosen_pieces(packed_blocks: bytes, copies: int, multiprocessors: int, is_m
     if slots < 2 or not len(blocks):
         return None
     even_time, longest = _even_time(blocks, copies, multiprocessors), blocks.max()
-    good_enough = _TOLERANCE * (even_time + MERGE_COST)
+    good_enough = TOLERANCE * (even_time + MERGE_COST)
     if even_time + longest + ITEM_COST <= good_enough:
         return None
-    finish = _finish_times(np.sort(blocks)[::-1] + ITEM_COST, copies, multiprocessors)
+    finish = finish_times(np.sort(blocks)[::-1] + ITEM_COST, copies, multiprocessors)
     whole_time = finish.max()
-    busy_to_the_end = np.count_nonzero(finish * _TOLERANCE >= whole_time)
+    busy_to_the_end = np.count_nonzero(finish * TOLERANCE >= whole_time)
     if whole_time <= good_enough or (is_memory_bound and busy_to_the_end >= _SATURATING_SHARE * multiprocessors):
         return None
 
@@ -97,14 +97,14 @@ def _chosen_pieces(packed_blocks: bytes, copies: int, multiprocessors: int, is_m
         other_time, other = _cut_late_pieces(tiles.cut_at(int(even_time)), copies, multiprocessors)
         if other_time < time:
             time, pieces = other_time, other
-    return pieces if time * _TOLERANCE < whole_time else None
+    return pieces if time * TOLERANCE < whole_time else None
 
 
 def _cut_late_pieces(pieces: Pieces, copies: int, multiprocessors: int) -> tuple[float, Pieces]:
     """Returns the best time within the slots, which may be infinite, and its pieces."""
     order = np.argsort(-pieces.blocks, kind="stable")
-    finish = _finish_times(pieces.blocks[order] + ITEM_COST, copies, multiprocessors)[copies - 1 :: copies]
-    late = order[finish > _TOLERANCE * _even_time(pieces.blocks, copies, multiprocessors) + ITEM_COST]
+    finish = finish_times(pieces.blocks[order] + ITEM_COST, copies, multiprocessors)[copies - 1 :: copies]
+    late = order[finish > TOLERANCE * _even_time(pieces.blocks, copies, multiprocessors) + ITEM_COST]
     best_counts = np.ones_like(order)
     best_time = math.inf
     for cuts in _candidates(pieces.blocks[late], copies, multiprocessors):
@@ -113,7 +113,7 @@ def _cut_late_pieces(pieces: Pieces, copies: int, multiprocessors: int) -> tuple
         tile_counts = np.bincount(pieces.tile, counts)
         if tile_counts[tile_counts > 1].sum() <= most_slots(copies, multiprocessors):
             costs = np.sort(divide_up(pieces.blocks, counts).repeat(counts))[::-1] + ITEM_COST
-            time = _finish_times(costs, copies, multiprocessors).max() + MERGE_COST
+            time = finish_times(costs, copies, multiprocessors).max() + MERGE_COST
             if time < best_time:
                 best_time, best_counts = time, counts
     return best_time, pieces.cut_evenly(best_counts)

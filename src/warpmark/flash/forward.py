@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 from warpmark.flash.balance import ITEM_COST, MERGE_COST
 from warpmark.flash.tiling import Tiling, choose_tiling
-from warpmark.flash.work import Attention, new_queue
+from warpmark.flash.work import Attention, new_stashes
 from warpmark.runtime.compiler import Kernel, template_config
 from warpmark.runtime.params import Divisor, Struct, by_rows, loaded
 from warpmark.runtime.plan import Plan
 from warpmark.runtime.views import ITEM_BYTES, VECTOR_BYTES, View, divide_up
 
-_MERGE_THREADS, _MERGE_RESIDENTS = 128, 4
+_MERGE_THREADS, _MERGE_RESIDENTS, _MERGE_IN_FLIGHT = 128, 4, 8
 _SMALLEST_NORMAL = 2.0**-126
 _MOST_PIECES = 64
 
@@ -89,8 +89,8 @@ def paged(plan: Plan, attention: Attention, tiling: Tiling, index: PagedIndex) -
 
 
 def _attend_kernel(dtype: str, tiling: Tiling, is_paged: bool) -> Kernel:
-    fields = {name: value for name, value in tiling._asdict().items() if name != "value_slices"}
-    config = template_config(element=dtype, paged=is_paged, **fields)
+    fields = {name: value for name, value in tiling._asdict().items() if not name.endswith("slices")}
+    config = template_config(element=dtype, paged=is_paged, stashes=tiling.stashed_slices > 1, **fields)
     return Kernel("flash", "attend", tiling.threads, tiling.shared_bytes(dtype), config, uses_tensor_cores=True)
 
 
@@ -101,22 +101,26 @@ def _launch(plan: Plan, attention: Attention, tiling: Tiling, work: _Work) -> No
         partial_outputs = plan.allocate("float32", (work.slots, 1, tiling.rows, tiling.value_columns))
         partial_totals = plan.allocate("float32", (work.slots, 1, tiling.rows, 2))
     results = by_rows(attention.output), by_rows(partial_outputs), attention.lse, partial_totals
-    queue = new_queue(plan) if work.may_queue else None
+    queue = plan.allocate("int32", (1, 1, 1, 1)) if work.may_queue else None
+    plan.launch(Kernel("flash", "reset_queue", 32, 0, ()), int(work.may_queue), queue)
 
     uses_boxes = not work.is_paged and dtype != "float32" and attention.key.nbytes and attention.value.nbytes
     key, value = map(loaded if uses_boxes else by_rows, (attention.key, attention.value))
+    blocks = min(work.tickets, plan.gpu.multiprocessors)
+    stashes = new_stashes(plan, blocks * (tiling.stashed_slices > 1), tiling.threads, tiling.value_columns)
     plan.launch(
         _attend_kernel(dtype, tiling, work.is_paged),
-        min(work.tickets, plan.gpu.multiprocessors),
+        blocks,
         *(by_rows(attention.query), by_rows(attention.query_rope), key, by_rows(attention.key_rope), value),
-        *(results, work.params, queue, scale, *attention.depth_slices(tiling.depth)),
+        *(results, work.params, queue, stashes, scale, *attention.depth_slices(tiling.depth), tiling.stashed_slices),
     )
 
     row_vectors = tiling.value_columns * ITEM_BYTES[dtype] // VECTOR_BYTES
     rows = min(tiling.rows, attention.packed_rows)
     # A tile may have far fewer rows than it could, so there is one wave of blocks, and each takes what is left.
     room = _MERGE_RESIDENTS * plan.gpu.multiprocessors // max(work.split_tiles, 1)
-    blocks_per_tile = max(1, min(room, divide_up(rows * row_vectors, _MERGE_THREADS)))
+    team = 1 << (max(work.slots - 1, 0) // (max(work.split_tiles, 1) * _MERGE_IN_FLIGHT)).bit_length()
+    blocks_per_tile = max(1, min(room, divide_up(rows * row_vectors * team, _MERGE_THREADS)))
     config = template_config(element=dtype, paged=work.is_paged, rows=tiling.rows, keys=tiling.keys)
     plan.launch(
         Kernel("flash", "merge", _MERGE_THREADS, 0, config, resident_blocks=_MERGE_RESIDENTS),

@@ -10,14 +10,15 @@ from typing import NamedTuple
 import numpy as np
 
 from warpmark.flash.balance import most_slots
-from warpmark.flash.key_tiles import VISIT_WORDS, KeyGeometry, build_key_tiles
+from warpmark.flash.key_tiles import VISIT_WORDS, build_key_tiles
 from warpmark.flash.page_plan import PagePlan
+from warpmark.flash.shares import Shares
 from warpmark.flash.targets import row_targets
 from warpmark.flash.work_list import ENTRY_WORDS, Geometry, build_work_list
 from warpmark.runtime.views import VECTOR_BYTES, View, divide_up, round_up
 
 TABLES, TARGETS, WORK, KEY_TILES = "page tables", "append targets", "work list", "key tiles"
-PartKey = str | Geometry | KeyGeometry  # TABLES, TARGETS, or the geometry of a work list or of key tiles
+PartKey = str | tuple[str, Geometry]  # TABLES or TARGETS, or WORK or KEY_TILES with a geometry
 
 _ROWS_PER_ENTRY = ENTRY_WORDS // 2
 _WORD_BYTES = 4
@@ -58,6 +59,7 @@ class WorkLayout(NamedTuple):
     merges: int
     slots: int
     may_queue: bool
+    shares: Shares
 
     def views(self) -> tuple[View, View, View | None]:
         """The rows, the items and the merges."""
@@ -76,10 +78,11 @@ class KeyLayout(NamedTuple):
     tiles: int = 0
     visits: int = 0
     pages: int = 0
+    shares: Shares = Shares()
 
     def views(self) -> list[View]:
         """In the order of KeyTiles' fields."""
-        key_rows, tiles, visits, pages = self
+        key_rows, tiles, visits, pages, _ = self
         views, offset_bytes = [], 0
         for shape in (tiles, 2), (visits, VISIT_WORDS), (tiles, key_rows), (visits, key_rows), (pages, 1):
             views.append(matrix_view(KEY_TILES, shape, offset_bytes))
@@ -94,10 +97,9 @@ def _rounded(count: int, granule: int = 1) -> int:
 
 def build_part(plan: PagePlan, key: PartKey, limits: Limits | None = None) -> Part:
     row_count = limits.max_rows if limits else plan.row_count
-    if isinstance(key, Geometry):
-        return _work_part(plan, key, row_count, limits)
-    if isinstance(key, KeyGeometry):
-        return _key_part(plan, key)
+    if isinstance(key, tuple):
+        kind, geometry = key
+        return _work_part(plan, geometry, row_count, limits) if kind == WORK else _key_part(plan, geometry)
     if key == TARGETS:
         return Part(TARGETS, row_targets(plan, row_count), (row_count, 2), (row_count, 2))
     shape = (limits.max_sequences, divide_up(limits.max_length, plan.page_size)) if limits else plan.tables.shape
@@ -106,7 +108,7 @@ def build_part(plan: PagePlan, key: PartKey, limits: Limits | None = None) -> Pa
 
 
 def _work_part(plan: PagePlan, geometry: Geometry, row_count: int, limits: Limits | None) -> Part:
-    rows, items, merges, slots = build_work_list(plan, geometry, row_count)
+    rows, items, merges, slots, shares = build_work_list(plan, geometry, row_count)
     one_round = geometry.multiprocessors // geometry.copies
     if limits:
         item_room, merge_room, slot_room = _room_within(limits, geometry)
@@ -115,7 +117,7 @@ def _work_part(plan: PagePlan, geometry: Geometry, row_count: int, limits: Limit
         slot_room = min(_rounded(slots), most_slots(geometry.copies, geometry.multiprocessors))
         if len(items) <= one_round:
             item_room = min(item_room, one_round)
-    layout = WorkLayout(row_count, item_room, merge_room, slot_room, may_queue=item_room > one_round)
+    layout = WorkLayout(row_count, item_room, merge_room, slot_room, item_room > one_round, shares)
     room = item_room + merge_room + divide_up(row_count, _ROWS_PER_ENTRY), ENTRY_WORDS
     values = np.zeros(room, np.int32)
     values[:item_room][: len(items)] = items
@@ -124,9 +126,10 @@ def _work_part(plan: PagePlan, geometry: Geometry, row_count: int, limits: Limit
     return Part(WORK, values, room, layout)
 
 
-def _key_part(plan: PagePlan, geometry: KeyGeometry) -> Part:
-    arrays = build_key_tiles(plan, geometry)
-    layout = KeyLayout(geometry.key_rows, _rounded(len(arrays.tiles)), _rounded(len(arrays.visits)), plan.page_count)
+def _key_part(plan: PagePlan, geometry: Geometry) -> Part:
+    arrays, shares = build_key_tiles(plan, geometry)
+    tiles, visits = _rounded(len(arrays.tiles)), _rounded(len(arrays.visits))
+    layout = KeyLayout(geometry.tile_rows, tiles, visits, plan.page_count, shares)
     views = layout.views()
     room = 1, (views[-1].offset_bytes + views[-1].nbytes) // _WORD_BYTES
     values = np.zeros(room, np.int32)

@@ -13,23 +13,12 @@ import numpy as np
 
 from warpmark.flash.balance import expand, running_order
 from warpmark.flash.page_plan import PagePlan
-from warpmark.flash.work_list import row_order_keys
+from warpmark.flash.shares import Shares, choose_shares
+from warpmark.flash.work_list import Geometry, row_order_keys
 from warpmark.runtime.views import divide_up
 
 VISIT_WORDS = 4
 ABSENT = 2**31 - 1  # the position of a slot that a sequence does not have, which no row reaches
-_STEP_ROWS = 64  # about the packed rows that a tile takes at a time, for weighing tiles
-
-
-class KeyGeometry(NamedTuple):
-    """All that key tiles depend on besides their plan."""
-
-    key_rows: int
-    group: int  # heads to a key head
-    key_heads: int
-    multiprocessors: int
-    causal: bool
-    prune: bool
 
 
 class KeyTiles(NamedTuple):
@@ -112,9 +101,9 @@ def _visits(uses: _Uses, places: np.ndarray, key_rows: int) -> tuple[np.ndarray,
     return pairs >> 32, pairs & 0xFFFFFFFF, positions
 
 
-def build_key_tiles(plan: PagePlan, geometry: KeyGeometry) -> KeyTiles:
-    """The plan's caches have fewer than 2**31 slots."""
-    key_rows, group, key_heads, multiprocessors, causal, prune = geometry
+def build_key_tiles(plan: PagePlan, geometry: Geometry) -> tuple[KeyTiles, Shares]:
+    """The plan's caches have fewer than 2**31 slots. The geometry's tiles have keys, and its blocks packed rows."""
+    key_rows, block_rows, group, copies, multiprocessors, causal, share_costs, prune = geometry
     sequence_rows = np.bincount(plan.sequence_ids, minlength=len(plan.lengths))
     uses = _uses(plan, sequence_rows)
     first_use, users = _runs(uses.page)
@@ -137,7 +126,8 @@ def build_key_tiles(plan: PagePlan, geometry: KeyGeometry) -> KeyTiles:
 
     # Tiles are weighed as if pruned, so that pruning changes nothing else.
     first_visit, visit_count = _runs(tile)
-    steps = np.add.reduceat(divide_up((row_count - first_seeing) * group, _STEP_ROWS), first_visit)
-    order = running_order(steps, owners, key_heads, multiprocessors)
+    blocks = np.add.reduceat(divide_up((row_count - first_seeing) * group, block_rows), first_visit)
+    order = running_order(blocks, owners, copies, multiprocessors)
+    shares = choose_shares(blocks[order], copies, multiprocessors, share_costs)
     tiles = np.stack([first_visit, visit_count], axis=1, dtype=np.int32)
-    return KeyTiles(tiles[order], visits, slots[order], positions, covered)
+    return KeyTiles(tiles[order], visits, slots[order], positions, covered), shares

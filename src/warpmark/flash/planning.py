@@ -12,9 +12,9 @@ import numpy as np
 
 from warpmark.flash import forward
 from warpmark.flash.append import AppendProblem
-from warpmark.flash.index import TABLES, TARGETS, Limits, PartKey, WorkLayout, build_part, matrix_view
+from warpmark.flash.index import TABLES, TARGETS, WORK, Limits, PartKey, WorkLayout, build_part, matrix_view
 from warpmark.flash.page_plan import PagePlan
-from warpmark.flash.problem import checked_dense, checked_paged, depths, head_counts, require_packable
+from warpmark.flash.problem import checked_dense, checked_paged, head_counts, require_packable
 from warpmark.flash.targets import require_appendable
 from warpmark.flash.tiling import Tiling, choose_tiling
 from warpmark.flash.work_list import Geometry
@@ -52,7 +52,7 @@ class PagedProblem:
 
     def _choose_schedule(self, sequence_rows: int) -> tuple[Tiling, Geometry]:
         packed_rows = max(sequence_rows, 1) * self._group
-        tiling = choose_tiling(self._gpu, self.rows.dtype, *depths(self._attention), packed_rows)
+        tiling = choose_tiling(self._gpu, self.rows.dtype, *self._attention.depths, packed_rows)
         copies, multiprocessors = self._key_heads * tiling.value_slices, self._gpu.multiprocessors
         return tiling, Geometry(tiling.rows, tiling.keys, self._group, copies, multiprocessors, self._attention.causal)
 
@@ -84,7 +84,7 @@ def needed_parts(problem: PagedProblem | AppendProblem, page_plan: PagePlan, lim
         require_appendable(page_plan)
         return (), (TARGETS,)
     tiling, geometry = problem.schedule(page_plan, limits)
-    return (tiling,), (TABLES, geometry)
+    return (tiling,), (TABLES, (WORK, geometry))
 
 
 def on_host(

@@ -37,12 +37,6 @@ def head_counts(attention: Attention) -> tuple[int, int]:
     return key_heads, max(attention.query.shape[1] // key_heads, 1)
 
 
-def depths(attention: Attention) -> tuple[int, int, int]:
-    """Those of the query, its rope and the value."""
-    rope = attention.query_rope
-    return attention.query.shape[3], rope.shape[3] if rope else 0, attention.value.shape[3]
-
-
 def _operand(views: Mapping[str, View], name: str, axes: str, max_depth: int = MAX_DEPTH) -> View:
     view = required(views, name)
     require_float(view)

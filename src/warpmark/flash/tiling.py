@@ -17,6 +17,11 @@ def operand_bytes(dtype: str) -> int:
     return 6 if dtype == "float32" else 2
 
 
+def fitted(size: int) -> int:
+    """The depth or width of the products for a head size. Wide heads take coarser steps, to spare variants."""
+    return max(32, round_up(size, 16 if size <= 128 else 32))
+
+
 class Tiling(NamedTuple):
     """The template parameters of kernels/attend.cuh."""
 
@@ -32,6 +37,7 @@ class Tiling(NamedTuple):
     query_stages: int = 1
     key_stages: int = 1
     value_stages: int = 1
+    stashed_slices: int = 1  # of the values, that one item takes
     holds_queries: bool = False  # in registers, which spares shared memory's bandwidth and a stage
 
     @property
@@ -40,11 +46,13 @@ class Tiling(NamedTuple):
 
     @property
     def value_columns(self) -> int:
-        return self.width * self.column_groups
+        """Of one item."""
+        return self.width * self.column_groups * self.stashed_slices
 
     def shared_bytes(self, dtype: str) -> int:
-        numbers = (self.query_stages * self.rows + self.key_stages * self.keys) * (self.depth + self.rope_depth)
-        numbers += (not self.value_is_key) * self.value_stages * self.keys * self.value_columns
+        depth, width = round_up(self.depth, PANEL) + self.rope_depth, round_up(self.width, PANEL) * self.column_groups
+        numbers = (self.query_stages * self.rows + self.key_stages * self.keys) * depth
+        numbers += (not self.value_is_key) * self.value_stages * self.keys * width
         numbers += (self.column_groups > 1) * self.rows * self.keys
         return SMALL_BYTES + numbers * operand_bytes(dtype)
 
@@ -54,12 +62,14 @@ def _candidates(gpu: Gpu, dtype: str, depth: int, rope_depth: int, value_depth: 
     is_tuned = gpu.is_hopper and dtype != "float32"
     widest = 256 if is_tuned else 128
     slices = divide_up(value_depth, widest)
-    width = round_up(divide_up(value_depth, slices), PANEL)
+    width = round_up(divide_up(value_depth, slices), PANEL) if slices > 1 else value_depth
+    if dtype == "float32" and slices > 1:
+        width, slices = PANEL, divide_up(value_depth, PANEL)  # narrow slices leave room for more stages
     heights = (128, 64) if tall else (64,)
     if is_tuned and rope_depth and widest < depth <= 2 * widest:
         width = round_up(depth // 2, PANEL)
         yield Tiling(64, 64, 2 * width, rope_depth, width, 2, 1, sliced=False, value_is_key=True, key_stages=2)
-    if is_tuned and tall and not rope_depth and max(depth, width) == PANEL:
+    if is_tuned and tall and not rope_depth and max(depth, width) <= PANEL:
         heights = (192,)  # the softmax takes as long as the products, so a third warpgroup fills the gaps
     if depth + rope_depth <= 512 and (dtype != "float32" or depth + rope_depth <= 128):
         lengths = (128, 64) if is_tuned and width <= 128 else (64,)
@@ -68,7 +78,7 @@ def _candidates(gpu: Gpu, dtype: str, depth: int, rope_depth: int, value_depth: 
             yield Tiling(rows, keys, depth, rope_depth, width, 1, slices, False, value_is_key, 1, stages, stages)
     # Longer sums would lose float32's accuracy in the tensor cores.
     slice_depth = 128 if is_tuned else PANEL
-    for rows, stages, columns in product(heights, (2, 1), (width, PANEL)):
+    for rows, stages, columns in product(heights, (2, 1), (width, min(width, PANEL))):
         slices = divide_up(value_depth, columns)
         yield Tiling(rows, 64, slice_depth, 0, columns, 1, slices, True, False, stages, stages)
 
@@ -79,6 +89,8 @@ def _choose(gpu: Gpu, dtype: str, depth: int, rope_depth: int, value_depth: int,
         return tiling.shared_bytes(dtype) <= gpu.shared_bytes
 
     tiling = next(filter(fits, _candidates(gpu, dtype, depth, rope_depth, value_depth, tall)))
+    if dtype == "float32":  # forming the scores again for each slice would cost more than stashing the sums
+        tiling = tiling._replace(value_slices=1, stashed_slices=tiling.value_slices)
     # Tall tiles gain most from having the next item's queries ready, and short ones from more keys in flight.
     growth = ["key_stages", *["value_stages"] * (not tiling.value_is_key)] * _MOST_STAGES
     has_registers = tiling.rows <= 128 and max(depth, value_depth) <= (PANEL if dtype == "float32" else 128)
@@ -94,5 +106,5 @@ def _choose(gpu: Gpu, dtype: str, depth: int, rope_depth: int, value_depth: int,
 
 def choose_tiling(gpu: Gpu, dtype: str, depth: int, rope_depth: int, value_depth: int, sequence_rows: int) -> Tiling:
     """`sequence_rows` is the most packed rows of one sequence. Any value gives right results."""
-    depth, value_depth = (round_up(max(size, 1), PANEL) for size in (depth, value_depth))
+    depth, value_depth = (round_up(size, PANEL) if rope_depth else fitted(size) for size in (depth, value_depth))
     return _choose(gpu, dtype, depth, round_up(rope_depth, PANEL), value_depth, sequence_rows > PANEL)

@@ -2,12 +2,14 @@
 
 from typing import NamedTuple
 
-from warpmark.runtime.compiler import Kernel
+import numpy as np
+
 from warpmark.runtime.params import Divisor, Struct
 from warpmark.runtime.plan import Plan
 from warpmark.runtime.views import ITEM_BYTES, View, divide_up
 
 _SECTION_BYTES = 10 << 20  # of keys and values, that stay in L2 together
+_WARP_ROWS = 16
 
 
 class Attention(NamedTuple):
@@ -31,6 +33,11 @@ class Attention(NamedTuple):
     def packed_rows(self) -> int:
         return self.query.shape[2] * self.group
 
+    @property
+    def depths(self) -> tuple[int, int, int]:
+        """Those of the query, its rope and the value."""
+        return self.query.shape[3], self.query_rope.shape[3] if self.query_rope else 0, self.value.shape[3]
+
     def depth_slices(self, size: int) -> tuple[int, int]:
         """Into how many slices of this size the scores' depth falls, and the first one of MLA's rope part."""
         first_rope = max(1, divide_up(self.query.shape[3], size))
@@ -39,20 +46,30 @@ class Attention(NamedTuple):
     def _heads(self, slices: int) -> Struct:
         return tuple(map(Divisor, (self.group, self.key.shape[1], slices)))
 
+    def _sections(self, slices: int) -> tuple[int, int]:
+        """How many units have tiles, and how many of them take turns."""
+        batch, key_heads, key_length, value_depth = self.value.shape
+        units = batch * key_heads * slices
+        unit_bytes = key_length * (self.key.shape[3] + value_depth) * ITEM_BYTES[self.key.dtype]
+        return units, max(1, min(units, _SECTION_BYTES // max(unit_bytes, 1))) if self.causal else 1
+
+    def tile_ranks(self, slices: int, tiles: int) -> np.ndarray:
+        """For each of DenseWork's tickets, how many of its unit's tiles come before."""
+        (units, section), ranks = self._sections(slices), np.arange(tiles)
+        return np.concatenate([ranks.repeat(units % section), np.tile(ranks.repeat(section), units // section)])
+
     def dense_work(
         self, key_range: View | None, slices: int, tiles: int, split_tiles: int = 0, pieces: int = 1
     ) -> tuple[Struct, int]:
         """Returns DenseWork and its tickets. Each key head has `tiles` tiles for each slice of its results."""
-        (batch, key_heads, key_length, value_depth), query_length = self.value.shape, self.query.shape[2]
-        units = batch * key_heads * slices
+        key_length, query_length = self.value.shape[2], self.query.shape[2]
+        units, section = self._sections(slices)
         if max(self.packed_rows, units * tiles) >= 1 << 30:
             raise ValueError(
                 f"query has shape {self.query.shape}; expected fewer than 2**30 rows for one key head, and tiles"
             )
         whole = units * tiles - split_tiles
         tickets = whole + split_tiles * pieces
-        unit_bytes = key_length * (self.key.shape[3] + value_depth) * ITEM_BYTES[self.key.dtype]
-        section = max(1, min(units, _SECTION_BYTES // max(unit_bytes, 1))) if self.causal else 1
         order = map(Divisor, (units % section, section, tiles, pieces))
         return (self._heads(slices), key_range, *order, whole, tickets, query_length, key_length, self.causal), tickets
 
@@ -63,8 +80,10 @@ class Attention(NamedTuple):
         return self._heads(slices), tables, rows, items, merges, page_size, self.query.shape[2], self.causal
 
 
-def new_queue(plan: Plan) -> View:
-    """A ticket counter, at zero."""
-    queue = plan.allocate("int32", (1, 1, 1, 1))
-    plan.launch(Kernel("flash", "reset_queue", 32, 0, ()), 1, queue)
-    return queue
+def computing_warps(threads: int) -> int:
+    return threads // 32 - 4
+
+
+def new_stashes(plan: Plan, slots: int, threads: int, columns: int) -> View:
+    """What Stash in kernels/stash.cuh reads, for a kernel of so many threads."""
+    return plan.allocate("float32", (slots, 1, computing_warps(threads), _WARP_ROWS * columns))

@@ -10,6 +10,7 @@ import numpy as np
 
 from warpmark.flash.balance import Pieces, choose_pieces, expand, running_order
 from warpmark.flash.page_plan import PagePlan
+from warpmark.flash.shares import ShareCosts, Shares, choose_shares
 from warpmark.runtime.views import divide_up
 
 ENTRY_WORDS = 8
@@ -17,7 +18,7 @@ _MEMORY_BOUND_ROWS = 64  # tiles no taller spend their time reading keys
 
 
 class Geometry(NamedTuple):
-    """All that a work list depends on besides its plan."""
+    """All that a work list or key tiles depend on besides their plan."""
 
     tile_rows: int
     block_keys: int
@@ -25,7 +26,7 @@ class Geometry(NamedTuple):
     copies: int  # runs of each item: key heads times value slices
     multiprocessors: int
     causal: bool
-    may_split: bool = True
+    share_costs: ShareCosts | None = None  # the backward pass shares tiles instead of cutting them into pieces
     prune: bool = True  # without it, every tile runs over all of its sequence's keys
 
 
@@ -34,6 +35,7 @@ class WorkList(NamedTuple):
     items: np.ndarray  # sequence, first_row, first_packed, packed_count, key_begin, key_end, shared_end, slot
     merges: np.ndarray  # 0, first_row, first_packed, packed_count, first_slot, pieces, 0, 0
     slots: int
+    shares: Shares
 
 
 def _entries(*columns: np.ndarray | int, count: int) -> np.ndarray:
@@ -58,7 +60,7 @@ def _sorted_rows(plan: PagePlan, row_count: int) -> np.ndarray:
 
 def build_work_list(plan: PagePlan, geometry: Geometry, row_count: int) -> WorkList:
     """Rows from the plan's count up to `row_count` form one more sequence, which is empty."""
-    tile_rows, block_keys, group, copies, multiprocessors, causal, may_split, prune = geometry
+    tile_rows, block_keys, group, copies, multiprocessors, causal, share_costs, prune = geometry
     rows = _sorted_rows(plan, row_count)
     sequence_rows = np.bincount(plan.sequence_ids, minlength=len(plan.lengths) + 1)
     sequence_rows[-1] = row_count - plan.row_count
@@ -67,22 +69,24 @@ def build_work_list(plan: PagePlan, geometry: Geometry, row_count: int) -> WorkL
     first_row = (sequence_rows.cumsum() - sequence_rows)[sequence]
     first_packed = tile_index * tile_rows
     packed_count = np.minimum(sequence_rows[sequence] * group - first_packed, tile_rows)
-    key_end = shared_end = np.concatenate([plan.lengths, [0]])[sequence]
+    lengths = key_end = shared_end = np.concatenate([plan.lengths, [0]])[sequence]
     if causal:
         positions = rows[:, 1]
-        if prune:
-            key_end = np.minimum(key_end, positions[first_row + (first_packed + packed_count - 1) // group] + 1)
+        key_end = np.minimum(lengths, positions[first_row + (first_packed + packed_count - 1) // group] + 1)
         shared_end = np.minimum(key_end, positions[first_row + first_packed // group] + 1)
-    items = _entries(sequence, first_row, first_packed, packed_count, 0, key_end, shared_end, -1, count=len(sequence))
+    columns = sequence, first_row, first_packed, packed_count, 0, key_end if prune else lengths, shared_end, -1
+    items = _entries(*columns, count=len(sequence))
 
+    # Tiles are weighed as if pruned, so that pruning changes nothing else.
     blocks = divide_up(key_end, block_keys)
     is_memory_bound = packed_count[blocks > 0].max(initial=0) <= _MEMORY_BOUND_ROWS
-    pieces = choose_pieces(blocks, copies, multiprocessors, is_memory_bound) if may_split else None
+    pieces = None if share_costs else choose_pieces(blocks, copies, multiprocessors, is_memory_bound)
     merges = items[:0]
     if pieces:
         (items, merges), blocks = _cut(items, pieces, block_keys), pieces.blocks
     order = running_order(blocks, items[:, 0], copies, multiprocessors)
-    return WorkList(rows, items[order], merges, slots=int(merges[:, 5].sum()))
+    shares = choose_shares(blocks[order], copies, multiprocessors, share_costs)
+    return WorkList(rows, items[order], merges, int(merges[:, 5].sum()), shares)
 
 
 def _cut(tiles: np.ndarray, pieces: Pieces, block_keys: int) -> tuple[np.ndarray, np.ndarray]:

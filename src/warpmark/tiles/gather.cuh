@@ -54,11 +54,10 @@ template <class Element, class Format, int kRows> struct RowGather {
   }
 
   // Loads that split have one square in flight, so they ask L2 for a row some time before they need it.
-  template <int kColumns> static INLINE void prefetch(const Region<Element>& found) {
+  static INLINE void prefetch(const Region<Element>& found) {
     if constexpr (!kIsNative<Element, Format>) {
-      UNROLL for (int column = 0; column < kColumns; column += 128 / sizeof(Element)) {
-        if (found.holds(0, column)) ptx::prefetch_to_l2(found.at(0, column));
-      }
+      KEEP_ROLLED for (int column = 0; found.holds(0, column); column += 128 / sizeof(Element))
+        ptx::prefetch_to_l2(found.at(0, column));
     }
   }
 
@@ -84,7 +83,10 @@ INLINE void scatter_row(Region<Element> row, const Accumulator<kColumns>& source
   row.columns -= column;
   UNROLL for (int first = 0; first < kColumns; first += 4 * kWidth) {
     float values[kWidth];
-    UNROLL for (int i = 0; i < kWidth; ++i) values[i] = source[first / 2 + i / 2 * 4 + half * 2 + i % 2];
+    UNROLL for (int i = 0; i < kWidth; ++i) {
+      const int index = first / 2 + i / 2 * 4 + half * 2 + i % 2;
+      values[i] = index < source.kCount ? source[index] : 0.f;
+    }
     Vector<Element> vector = Vector<Element>::rounded(values);
     UNROLL for (int bit = 1; bit < kPairs; bit *= 2) {
       UNROLL for (int low = 0; low < 4; ++low) {
@@ -95,7 +97,7 @@ INLINE void scatter_row(Region<Element> row, const Accumulator<kColumns>& source
         kept_by_odd = lane & bit ? kept_by_odd : received;
       }
     }
-    row.write_vector(vector);
+    if (first + 4 * kWidth <= kColumns || first + column < kColumns) row.write_vector(vector);
     row.corner = row.at(0, 4 * kWidth);
     row.columns -= 4 * kWidth;
   }

@@ -140,7 +140,7 @@ template <int kBlocks = 1> INLINE void begin_work() {
 INLINE void begin_work_in_group(bool is_first) {
   publish_rings();
   if (is_first) ptx::await_previous_kernel();
-  else __threadfence();  // drops what L1 has from before the group
+  else ptx::fence_global_memory();  // drops what L1 has from before the group
   ptx::admit_next_kernel();
 }
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "flash/kernels/feed.cuh"
+#include "flash/kernels/stash.cuh"
 #include "tiles/multiply.cuh"
 
 // MLA's values are too wide for one warpgroup's registers. With two column groups, the first forms the weights
@@ -20,8 +21,9 @@ template <class Config> struct Attend {
   static constexpr int kRegisters = ((kWarpgroups > 2 ? 512 : 504) - kLoaderRegisters) / kWarpgroups / 8 * 8;
   using Scores = Accumulator<kKeys>;
   using Weights = Fragments<Format, kKeys>;
-  using Queries = typename Choose<Config::kHoldsQueries, Fragments<Format, Config::kDepth>,
-                                  Operand<typename Inputs::QueryTile, false>>::Type;
+  static constexpr int kDepth = Config::kDepth + Config::kRopeDepth;
+  using Queries = typename Choose<Config::kHoldsQueries, Fragments<Format, kDepth>,
+                                  Operand<SharedTile<Format, Config::kRows, kDepth>, false>>::Type;
 
   struct SharedRow {
     RowTotals totals;
@@ -64,10 +66,14 @@ template <class Config> struct Attend {
   }
 
  private:
+  template <class Tile> static INLINE auto factors(Tile tile, int first_row = 0) {
+    return rows_of(tile.template first_columns<kDepth>(), first_row);
+  }
+
   // A block's scores and the block before's outputs are on the tensor cores together, and the softmax runs beside
   // the second. The pipeline runs on across items. Its first and last products work on stale tiles and are dropped.
   INLINE void run_overlapped() {
-    Queries queries(rows_of(feed.queries[0]));
+    Queries queries(factors(feed.queries[0]));
     Scores scores;
     scores.clear();
     output.clear();
@@ -82,7 +88,7 @@ template <class Config> struct Attend {
       if (opens && is_live) queries = take_queries(item_turn);
       if (is_live) feed.keys.wait_until_full(block_turn);
       turns.take();
-      start_product(scores, queries, rows_of(feed.keys[block_turn]));
+      start_product(scores, queries, factors(feed.keys[block_turn]));
       if (block_turn > 0) feed.values.wait_until_full(block_turn - 1);
       start_product(output, weights, columns_of(feed.values[block_turn - (block_turn > 0)]), true);
       turns.pass();
@@ -97,7 +103,7 @@ template <class Config> struct Attend {
         finish_products(output);
         if (block_turn > 0) {
           feed.values.release(block_turn - 1);
-          write_results(item_turn - 1, totals);
+          finish_item(item_turn - 1, totals);
         }
         if (!is_live) return;
         output.clear();
@@ -111,7 +117,7 @@ template <class Config> struct Attend {
 
   INLINE Queries take_queries(u32 turn) const {
     feed.queries.wait_until_full(turn);
-    const Queries queries(rows_of(feed.queries[turn], first_row));
+    const Queries queries(factors(feed.queries[turn], first_row));
     if constexpr (Queries::kInRegisters) feed.queries.release(turn);
     return queries;
   }
@@ -120,22 +126,37 @@ template <class Config> struct Attend {
     while (open_item()) {
       RowTotals totals[2] = {};
       const Queries queries =
-          first_column == 0 && !Config::kSliced ? take_queries(item_turn) : Queries(rows_of(feed.queries[0]));
+          first_column == 0 && !Config::kSliced ? take_queries(item_turn) : Queries(factors(feed.queries[0]));
       output.clear();
       KEEP_ROLLED do {
         const Weights weights = first_column == 0 ? form_weights(queries, totals) : receive_weights(totals);
-        if constexpr (Config::kValueIsKey) add_values(weights, feed.keys, totals);
-        else add_values(weights, feed.values, totals);
+        if constexpr (Config::kStashes) add_to_stash(weights, totals);
+        else if constexpr (Config::kValueIsKey) add_values(weights, feed.keys, block_turn, totals);
+        else add_values(weights, feed.values, block_turn, totals);
         ++block_turn, key += kKeys;
       } while (key < key_end);
-      write_results(item_turn, totals);
+      if constexpr (Config::kStashes) feed.items.release(item_turn);
+      else finish_item(item_turn, totals);
+    }
+  }
+
+  INLINE void add_to_stash(const Weights& weights, const RowTotals (&totals)[2]) {
+    const Item& item = feed.item(item_turn);
+    const Stash stash(p.stashes, blockIdx.x);
+    const bool has_rows = first_row + warp_in_group() * 16 < item.packed_count;
+    KEEP_ROLLED for (int slice = 0; slice < feed.value_slices(); ++slice) {
+      output.clear();
+      if (has_rows && key > item.key_begin) stash.add_to(slice * kWidth, output);
+      add_values(weights, feed.values, block_turn * feed.value_slices() + slice, totals);
+      if (is_last_block()) write_results(item, slice * kWidth, totals);
+      else if (has_rows) stash.put(slice * kWidth, output);
     }
   }
 
   template <class ValueRing>
-  INLINE void add_values(const Weights& weights, const ValueRing& values, const RowTotals (&totals)[2]) {
-    if (!Config::kValueIsKey) values.wait_until_full(block_turn);
-    const auto columns = columns_of(values[block_turn], first_column);
+  INLINE void add_values(const Weights& weights, const ValueRing& values, u32 turn, const RowTotals (&totals)[2]) {
+    if (!Config::kValueIsKey) values.wait_until_full(turn);
+    const auto columns = columns_of(values[turn], first_column);
     if constexpr (Format::kParts == 1) {
       if (softmax.has_decayed) output.scale_rows(softmax.decay);
       start_product(output, weights, columns, true);
@@ -146,7 +167,7 @@ template <class Config> struct Attend {
     }
     if (kSharesWeights && first_column == 0) share_weights(weights, totals);
     finish_products(output);
-    values.release(block_turn);
+    values.release(turn);
   }
 
   INLINE Weights form_weights(const Queries& queries, RowTotals (&totals)[2]) {
@@ -155,14 +176,14 @@ template <class Config> struct Attend {
       scores.clear();
       KEEP_ROLLED for (u32 turn = block_turn * feed.slices(); turn < (block_turn + 1) * feed.slices(); ++turn) {
         feed.keys.wait_until_full(turn);
-        start_sum(scores, take_queries(turn), rows_of(feed.keys[turn]));
+        start_sum(scores, take_queries(turn), factors(feed.keys[turn]));
         finish_products(scores);
         feed.keys.release(turn);
         feed.queries.release(turn);
       }
     } else {
       feed.keys.wait_until_full(block_turn);
-      start_product(scores, queries, rows_of(feed.keys[block_turn]));
+      start_product(scores, queries, factors(feed.keys[block_turn]));
       finish_products(scores);
       if (!Config::kValueIsKey) feed.keys.release(block_turn);
       if (!Queries::kInRegisters && is_last_block()) feed.queries.release(item_turn);
@@ -224,19 +245,23 @@ template <class Config> struct Attend {
     softmax.absorb<(Format::kParts > 1)>(scores, p.scale);
   }
 
-  INLINE void write_results(u32 turn, const RowTotals (&totals)[2]) {
+  INLINE void finish_item(u32 turn, const RowTotals (&totals)[2]) {
     const Item item = feed.item(turn);
+    feed.items.release(turn);
+    write_results(item, first_column, totals);
+  }
+
+  // `column` counts within the item's slice.
+  INLINE void write_results(const Item& item, int column, const RowTotals (&totals)[2]) {
     const Results<Element>& results = p.results;
     const int index = first_row + thread_row();
-    feed.items.release(turn);
     // The first two lanes of a row's four write the totals of the upper and the lower row.
-    const bool is_lower = lane_index() % 2, writes_totals = first_column == 0 && lane_index() % 4 < 2;
+    const bool is_lower = lane_index() % 2, writes_totals = column == 0 && lane_index() % 4 < 2;
     const RowTotals own = is_lower ? totals[1] : totals[0];
     if (uniform(item.slot) >= 0) {
       UNROLL for (int half = 0; half < 2; ++half) {
-        Region<float> row = results.partial_outputs.from({item.slot, 0, index + 8 * half, first_column});
-        row.rows = index + 8 * half < item.packed_count;
-        scatter_row(row, output, half);
+        const Position at{item.slot, 0, index + 8 * half, column};
+        scatter_row(only_if(at.row < item.packed_count, results.partial_outputs.from(at)), output, half);
       }
       if (writes_totals)
         *reinterpret_cast<RowTotals*>(results.partial_totals.from({item.slot, 0, index + 8 * is_lower, 0}).corner) =
@@ -246,10 +271,8 @@ template <class Config> struct Attend {
     const QueryRow rows[2] = {p.work.row(item, index), p.work.row(item, index + 8)};
     output.scale_rows({totals[0].normaliser(), totals[1].normaliser()});
     UNROLL for (int half = 0; half < 2; ++half) {
-      Region<Element> row =
-          results.output.from(rows[half].at.moved(0, item.value_slice * Inputs::kValueColumns + first_column));
-      row.rows = rows[half].exists;
-      scatter_row(row, output, half);
+      const Position at = rows[half].at.moved(0, item.value_slice * Inputs::kValueColumns + column);
+      scatter_row(only_if(rows[half].exists, results.output.from(at)), output, half);
     }
     const QueryRow row = is_lower ? rows[1] : rows[0];
     if (writes_totals && row.exists && item.value_slice == 0)

@@ -11,19 +11,21 @@ template <class Config> struct AttendParams {
   Results<Element> results;
   WorkOf<Config> work;
   Matrix<int> queue;  // counts the tickets drawn; left out if no block needs a second item
+  Matrix<float> stashes;
   Scale scale;
-  int depth_slices, first_rope_slice;
+  int depth_slices, first_rope_slice, stashed_slices;
 };
 
 // With kSliced the depth does not fit, and queries and keys pass through their rings a slice at a time.
-// With kValueIsKey the keys' first columns are the values, as in MLA.
+// With kValueIsKey the keys' first columns are the values, as in MLA. With kStashes an item takes every slice of the
+// values, and their sums wait in a stash from one block to the next.
 template <class Config> struct Feed {
   using Element = typename Config::Element;
   using Format = AttentionFormat<Element>;
-  static constexpr int kRows = Config::kRows, kKeys = Config::kKeys, kDepth = Config::kDepth,
+  static constexpr int kRows = Config::kRows, kKeys = Config::kKeys, kDepth = whole_panels(Config::kDepth),
                        kRopeDepth = Config::kRopeDepth;
   static constexpr int kRowGroups = kRows / kTileRows, kWarpgroups = kRowGroups * Config::kColumnGroups;
-  static constexpr int kValueColumns = Config::kWidth * Config::kColumnGroups, kItemStages = 4;
+  static constexpr int kValueColumns = whole_panels(Config::kWidth * Config::kColumnGroups), kItemStages = 4;
   static constexpr bool kSliced = Config::kSliced, kValueIsKey = Config::kValueIsKey;
   static constexpr int kGatheredRows = kRows == 2 * kTileRows ? kRows : kTileRows;
   using QueryTile = SharedTile<Format, kRows, kDepth + kRopeDepth>;
@@ -48,6 +50,7 @@ template <class Config> struct Feed {
 
   INLINE const Item& item(u32 turn) const { return listed[turn % kItemStages]; }
   INLINE int slices() const { return kSliced ? p.depth_slices : 1; }
+  INLINE int value_slices() const { return Config::kStashes ? p.stashed_slices : 1; }
 
   // An item without keys still takes one block, of zeros, so that both sides need no other case.
   INLINE void run() const {
@@ -59,6 +62,7 @@ template <class Config> struct Feed {
       items.release(item_turn);
       if (current.packed_count == 0) return;
       Position row = p.work.key(current, current.key_begin + KeyGather::row());
+      prefetch_keys(current, current.key_begin, row);
       if constexpr (!kSliced) load_queries(current, item_turn, 0);
       KEEP_ROLLED for (int first = current.key_begin; first == current.key_begin || first < current.key_end;
                        first += kKeys, ++block_turn) {
@@ -69,19 +73,21 @@ template <class Config> struct Feed {
         }
         // The next ticket is drawn late, which balances better, but soon enough to hide its latency.
         if (leads && first + kKeys >= current.key_end) announce(item_turn + 1);
-        if constexpr (!kValueIsKey) load_values(current, first, row, block_turn);
+        KEEP_ROLLED for (int slice = 0; !kValueIsKey && slice < value_slices(); ++slice)
+          load_values(current, first, row, block_turn * value_slices() + slice, current.value_slice + slice);
         row = next_row;
-        if (first + kKeys + KeyGather::row() < current.key_end) {
-          KeyGather::template prefetch<kDepth>(p.key[0].from(row));
-          if constexpr (!kValueIsKey)
-            KeyGather::template prefetch<kValueColumns>(
-                p.value.from(row.moved(0, current.value_slice * kValueColumns)));
-        }
+        prefetch_keys(current, first + kKeys, row);
       }
     }
   }
 
  private:
+  INLINE void prefetch_keys(const Item& current, int first, Position row) const {
+    if (first + KeyGather::row() >= current.key_end) return;
+    KeyGather::prefetch(p.key[0].from(row));
+    if constexpr (!kValueIsKey) KeyGather::prefetch(p.value.from(row));
+  }
+
   INLINE void announce(u32 turn) const {
     items.vacancy(turn).wait();
     if (lane_index() == 0) listed[turn % kItemStages] = p.work.item(draw_ticket(p.queue, turn == 0));
@@ -102,6 +108,7 @@ template <class Config> struct Feed {
   INLINE void load_queries(const Item& current, u32 turn, int slice) const {
     KEEP_ROLLED for (int first_row = 0; first_row < kRows; first_row += kGatheredRows) {
       const QueryRow row = p.work.row(current, first_row + QueryGather::row());
+      if (slice == 0) QueryGather::prefetch(only_if(row.exists, p.query[0].from(row.at)));
       if (first_row == 0) queries.vacancy(turn).wait();
       gather_depth<QueryGather>(queries[turn], first_row, p.query, row.at, row.exists, slice);
     }
@@ -134,13 +141,15 @@ template <class Config> struct Feed {
     KeyGather::publish(stage);
   }
 
-  INLINE void load_values(const Item& current, int first, Position row, u32 turn) const {
-    const Vacancy stage = values.vacancy(turn);
-    const int column = current.value_slice * kValueColumns;
-    stage.wait();
-    if (loads_by_boxes(values[turn], p.value, current, first, column, stage)) return;
-    const bool exists = first + KeyGather::row() < current.key_end;
-    KeyGather::template load<kValueColumns>(values[turn], 0, 0, only_if(exists, p.value.from(row.moved(0, column))));
-    KeyGather::publish(stage);
+  INLINE void load_values(const Item& current, int first, Position row, u32 turn, int slice) const {
+    if constexpr (!kValueIsKey) {
+      const Vacancy stage = values.vacancy(turn);
+      const int column = slice * kValueColumns;
+      stage.wait();
+      if (loads_by_boxes(values[turn], p.value, current, first, column, stage)) return;
+      const bool exists = first + KeyGather::row() < current.key_end;
+      KeyGather::template load<kValueColumns>(values[turn], 0, 0, only_if(exists, p.value.from(row.moved(0, column))));
+      KeyGather::publish(stage);
+    }
   }
 };

@@ -6,27 +6,37 @@
 
 // kFormsScoring asks for the gradient of the tile's factor of the scores, and kFormsValues for that of the values.
 // With kValueIsKey their sum is one result. With kSliced the depth does not fit: both sides pass through their
-// rings a slice at a time, and then the block's slice for the results follows.
+// rings a slice at a time, and then the block's slice for the results follows. In 16-bit types each slice of the results
+// is a tile of its own, which forms the scores again. float32's products cost six times as much, so there a tile takes
+// every slice, and stashes their sums from one block to the next.
 template <class Config> struct Gradient {
   using Element = typename Config::Element;
   using Params = GradientParams<Config>;
-  static constexpr int kRows = Config::kRows, kBlock = Config::kKeys, kDepth = Config::kDepth, kWidth = Config::kWidth;
+  static constexpr int kRows = Config::kRows, kBlock = Config::kKeys, kDepth = Config::kDepth;
+  static constexpr int kPadded = whole_panels(kDepth);
   static constexpr int kWarpgroups = kRows / kTileRows, kThreads = (1 + kWarpgroups) * kWarpgroupThreads;
   static constexpr bool kSliced = Config::kSliced, kFormsScoring = Config::kFormsScoring,
                         kFormsValues = Config::kFormsValues;
   using Feed = VisitFeed<Config, kWarpgroups, Config::kStages>;
   using Format = typename Feed::Format;
   using Scores = Accumulator<kBlock>;
+  using Weights = Fragments<Format, kBlock>;
+  static constexpr bool kStashes = kSliced && Format::kParts > 1;
   static constexpr bool kSumsWeights = Feed::kNormalises && !Config::kKeyPass;
   // Subtracting delta afterwards would hold a block's deltas in registers, but split products must start from zero.
   static constexpr bool kStartsFromDelta = kFormsScoring && !kSliced && Format::kParts == 1;
 
   // A stage holds a side's two factors, one after the other.
-  template <int kHeight> using Stage = SharedTile<Format, kHeight, 2 * kDepth>;
-  template <class Tile> static INLINE SharedTile<Format, Tile::kRows, kDepth> scoring(Tile stage) {
-    return {stage.base};
-  }
+  template <int kHeight> using Stage = SharedTile<Format, kHeight, 2 * kPadded>;
+  template <class Tile> static INLINE auto scoring(Tile stage) { return stage.template first_columns<kDepth>(); }
   template <class Tile> static INLINE auto mixing(Tile stage) { return scoring(Tile{stage.base + Tile::kBytes / 2}); }
+
+  // A stash has the weights' sums, and then each slice's results.
+  using WeightSums = Accumulator<8>;
+  static INLINE int scoring_place(int slice) {
+    return WeightSums::kColumns + kStashes * slice * (kFormsScoring + kFormsValues) * kPadded;
+  }
+  static INLINE int values_place(int slice) { return scoring_place(slice) + kFormsScoring * kPadded; }
 
   const Params& p;
   SharedArena arena;
@@ -35,8 +45,9 @@ template <class Config> struct Gradient {
   const Ring<Stage<kBlock>, Config::kStages> blocks;
   u32 tile_turn = 0, block_turn = 0;
   Turns<kSliced ? 1 : kWarpgroups> turns;
-  float weight_sums[2];
-  Accumulator<kWidth> grad_scoring, grad_values;
+  bool has_stashed;
+  WeightSums weight_sums;
+  Accumulator<kDepth> grad_scoring, grad_values;
 
   INLINE explicit Gradient(const Params& p)
       : p(p), feed(p, arena), tiles(arena, kWarpgroupWarps, kWarpgroups), blocks(arena, kWarpgroupWarps, kWarpgroups) {}
@@ -45,12 +56,17 @@ template <class Config> struct Gradient {
 
   INLINE void load() {
     feed.template run<!kSliced>(
-        [&](const Visit& visit, const QueryRow& row) INLINE_LAMBDA {
+        [&](const Visit& visit, const QueryRow& row, const QueryRow& ahead) INLINE_LAMBDA {
+          if (kSliced) prefetch(p.streamed, row.at, row.exists);
           KEEP_ROLLED for (int slice = 0; kSliced && slice < p.depth_slices; ++slice) {
             load_tile(visit, slice);
-            load_block({row}, slice);
+            load_block({row}, slice, {0, 1 + kFormsScoring});
           }
-          load_block(feed.with_facts(row), kSliced ? visit.rows.value_slice : 0);
+          const auto streamed = feed.with_facts(row);
+          for_result_slices(visit, [&](int slice) INLINE_LAMBDA {
+            load_block(streamed, slice, kSliced ? Span{!kFormsScoring, 1 + kFormsValues} : Span{0, 2});
+          });
+          if (!kSliced) prefetch(p.streamed, ahead.at, ahead.exists);
         },
         [&](const Visit& visit) INLINE_LAMBDA {
           if (!kSliced) load_tile(visit, 0);
@@ -62,36 +78,53 @@ template <class Config> struct Gradient {
     turns.begin(warpgroup);
     clear_results();
     visitor.run([&](const Visit& visit, BlockPlace place) INLINE_LAMBDA { add_block(visitor, visit, place); },
-                [&](const Visit& visit) INLINE_LAMBDA { write_results(visitor, visit); });
+                [&](const Visit& visit) INLINE_LAMBDA { finish_tile(visitor, visit), clear_results(); });
   }
 
  private:
+  template <class Action> INLINE void for_result_slices(const Visit& visit, Action action) const {
+    if constexpr (kStashes) {
+      KEEP_ROLLED for (int slice = 0; slice < p.result_slices; ++slice) action(slice);
+    } else {
+      action(kSliced ? visit.rows.value_slice : 0);
+    }
+  }
+
   // The part and first column that a slice of the depth comes from.
   INLINE Part part_of(int slice) const { return kSliced && slice >= p.first_rope_slice ? kRope : kScoring; }
-  INLINE int column_of(int slice, int width) const {
-    return (part_of(slice) == kRope ? slice - p.first_rope_slice : slice) * width;
+  INLINE int column_of(int slice) const {
+    return (part_of(slice) == kRope ? slice - p.first_rope_slice : slice) * kDepth;
   }
 
   // Rolled, or the addresses of both factors would outgrow the loader's registers.
   template <class Gather, class Tile>
-  INLINE void gather(Tile stage, const TiledMatrix<Element>* side, Position at, bool exists, int slice) const {
-    KEEP_ROLLED for (int factor = 0; factor < 2; ++factor) {
-      const int part = factor ? kMixing : part_of(slice), column = factor ? slice * kDepth : column_of(slice, kDepth);
-      Gather::template load<kDepth, 2>(stage, 0, factor * kDepth,
-                                       only_if(exists, side[part].from(at.moved(0, column))));
+  INLINE void gather(Tile stage, const TiledMatrix<Element>* side, Position at, bool exists, int slice,
+                     Span factors) const {
+    KEEP_ROLLED for (int factor = factors.begin; factor < factors.end; ++factor) {
+      const int part = factor ? kMixing : part_of(slice), column = factor ? slice * kDepth : column_of(slice);
+      Gather::template load<kPadded, 2>(stage, 0, factor * kPadded,
+                                        only_if(exists, side[part].from(at.moved(0, column))));
     }
+  }
+
+  INLINE void prefetch(const TiledMatrix<Element>* side, Position at, bool exists) const {
+    KEEP_ROLLED for (int part = kScoring; part <= kMixing; part += kMixing)
+      Feed::BlockGather::prefetch(only_if(exists, side[part].from(at)));
   }
 
   INLINE void load_tile(const Visit& visit, int slice) {
     const KeyRow row = feed.resident_row(visit, Feed::TileGather::row());
+    if (slice == 0) prefetch(p.resident, row.at, row.is_live);
     tiles.vacancy(tile_turn).wait();
-    gather<typename Feed::TileGather>(tiles[tile_turn], p.resident, row.at, row.is_live, slice);
+    gather<typename Feed::TileGather>(tiles[tile_turn], p.resident, row.at, row.is_live, slice,
+                                      {0, 1 + kFormsScoring});
     Feed::TileGather::publish(tiles.vacancy(tile_turn++));
   }
 
-  INLINE void load_block(const typename Feed::StreamedRow& streamed, int slice) {
+  INLINE void load_block(const typename Feed::StreamedRow& streamed, int slice, Span factors) {
     blocks.vacancy(block_turn).wait();
-    gather<typename Feed::BlockGather>(blocks[block_turn], p.streamed, streamed.row.at, streamed.row.exists, slice);
+    gather<typename Feed::BlockGather>(blocks[block_turn], p.streamed, streamed.row.at, streamed.row.exists, slice,
+                                       factors);
     feed.note(block_turn, streamed);
     Feed::BlockGather::publish(blocks.vacancy(block_turn++));
   }
@@ -153,18 +186,59 @@ template <class Config> struct Gradient {
       weight_sums[0] += sums[0], weight_sums[1] += sums[1];
     }
 
-    const int first_column = kSliced || kWidth == kDepth ? 0 : uniform(visit.rows.value_slice) * kWidth;
-    if (kFormsValues)
-      start_sum(grad_values, Fragments<Format, kBlock>(weights), columns_of(mixing(block), first_column));
-    if (kFormsScoring)
-      start_sum(grad_scoring, Fragments<Format, kBlock>(grad_scores), columns_of(scoring(block), first_column));
+    if constexpr (kStashes) add_to_stash(visit, Weights(weights), Weights(grad_scores));
+    else add_products(weights, grad_scores);
+  }
+
+  template <class Source> INLINE void add_products(const Source& weights, const Source& grad_scores) {
+    if (kFormsValues) start_sum(grad_values, Weights(weights), columns_of(mixing(blocks[block_turn])));
+    if (kFormsScoring) start_sum(grad_scoring, Weights(grad_scores), columns_of(scoring(blocks[block_turn])));
     if (kFormsValues) finish_products(grad_values);
     if (kFormsScoring) finish_products(grad_scoring);
     blocks.release(block_turn++);
   }
 
-  INLINE void write_results(const Visitor<Feed>& visitor, const Visit& visit) {
-    const int slice = visit.rows.value_slice;
+  INLINE void add_to_stash(const Visit& visit, const Weights& weights, const Weights& grad_scores) {
+    const Stash stash = p.shares.stash(visit.slot);
+    for_result_slices(visit, [&](int slice) INLINE_LAMBDA {
+      grad_scoring.clear(), grad_values.clear();
+      if (has_stashed && kFormsScoring) stash.add_to(scoring_place(slice), grad_scoring);
+      if (has_stashed && kFormsValues) stash.add_to(values_place(slice), grad_values);
+      blocks.wait_until_full(block_turn);
+      add_products(weights, grad_scores);
+      put_results(stash, slice);
+    });
+    has_stashed = true;
+  }
+
+  INLINE void put_results(const Stash& stash, int slice) const {
+    if (kFormsScoring) stash.put(scoring_place(slice), grad_scoring);
+    if (kFormsValues) stash.put(values_place(slice), grad_values);
+  }
+
+  INLINE void finish_tile(const Visitor<Feed>& visitor, const Visit& visit) {
+    const int slot = uniform(visit.slot);
+    if (!kStashes && slot < 0)
+      return write_results(visitor, visit, kSliced ? visit.rows.value_slice : 0, 0, grad_scoring, grad_values);
+    if (slot >= 0) {
+      if (kSumsWeights) p.shares.stash(slot).put(0, weight_sums);
+      if (!kStashes) put_results(p.shares.stash(slot), 0);
+      if (!p.shares.is_last(slot)) return;
+      if (kSumsWeights) weight_sums = p.shares.template total<WeightSums::kColumns>(slot, 0);
+    }
+    for_result_slices(visit, [&](int slice) INLINE_LAMBDA {
+      KEEP_ROLLED for (int column = 0; column < kDepth; column += kPanel) {
+        Accumulator<kPanel> scoring_sums, value_sums;
+        if (kFormsScoring) scoring_sums = p.shares.total(slot, scoring_place(slice) + column);
+        if (kFormsValues) value_sums = p.shares.total(slot, values_place(slice) + column);
+        write_results(visitor, visit, slice, column, scoring_sums, value_sums);
+      }
+    });
+  }
+
+  template <class Sums>
+  INLINE void write_results(const Visitor<Feed>& visitor, const Visit& visit, int slice, int column, Sums& scoring_sums,
+                            Sums& value_sums) const {
     UNROLL for (int half = 0; half < 2; ++half) {
       const KeyRow row = visitor.row(visit, half);
       float factor = p.scale;
@@ -174,20 +248,19 @@ template <class Config> struct Gradient {
         factor *= normaliser;
       }
       // Adding +0 turns a -0 into +0.
-      UNROLL for (int i = 0; i < grad_scoring.kCount; ++i) {
+      UNROLL for (int i = 0; i < Sums::kCount; ++i) {
         if (row_half(i) != half) continue;
-        if (kFormsValues) grad_values[i] += 0.f;
-        if (kFormsScoring) grad_scoring[i] = fmaf(grad_scoring[i], factor, Config::kValueIsKey ? grad_values[i] : 0.f);
+        if (kFormsValues) value_sums[i] += 0.f;
+        if (kFormsScoring) scoring_sums[i] = fmaf(scoring_sums[i], factor, Config::kValueIsKey ? value_sums[i] : 0.f);
       }
-      if (kFormsScoring) visitor.write(p.results[part_of(slice)], row, column_of(slice, kWidth), grad_scoring, half);
+      if (kFormsScoring) visitor.write(p.results[part_of(slice)], row, column_of(slice) + column, scoring_sums, half);
       if (kFormsValues && !Config::kValueIsKey)
-        visitor.write(p.results[kMixing], row, slice * kWidth, grad_values, half);
+        visitor.write(p.results[kMixing], row, slice * kDepth + column, value_sums, half);
     }
-    clear_results();
   }
 
   INLINE void clear_results() {
-    grad_scoring.clear(), grad_values.clear();
-    weight_sums[0] = weight_sums[1] = 0.f;
+    grad_scoring.clear(), grad_values.clear(), weight_sums.clear();
+    has_stashed = false;
   }
 };

@@ -44,7 +44,7 @@ template <class Config> struct LatentGradient {
 
   INLINE void load() {
     feed.template run<true>(
-        [&](const Visit&, const QueryRow& row) INLINE_LAMBDA { load_block(feed.with_facts(row)); },
+        [&](const Visit&, const QueryRow& row, const QueryRow&) INLINE_LAMBDA { load_block(feed.with_facts(row)); },
         [&](const Visit& visit) INLINE_LAMBDA { load_tile(feed.resident_row(visit, Gather::row())); });
   }
 
@@ -53,7 +53,7 @@ template <class Config> struct LatentGradient {
     clear_results();
     visitor.run(
         [&](const Visit& visit, BlockPlace place) INLINE_LAMBDA { add_block(visitor, visit, place, warpgroup); },
-        [&](const Visit& visit) INLINE_LAMBDA { write_results(visitor, visit, warpgroup); });
+        [&](const Visit& visit) INLINE_LAMBDA { finish_tile(visitor, visit, warpgroup), clear_results(); });
   }
 
  private:
@@ -154,21 +154,30 @@ template <class Config> struct LatentGradient {
     if constexpr (kKeyPass) mixing.release(turn);
   }
 
-  INLINE void write_results(const Visitor<Feed>& visitor, const Visit& visit, int warpgroup) {
-    UNROLL for (int half = 0; half < 2; ++half) {
-      const KeyRow row = visitor.row(visit, half);
-      UNROLL for (int index = 0; index < 2; ++index) {
-        visitor.write(p.results[kScoring], row, (2 * index + warpgroup) * kStripColumns,
-                      positive_zeros(grad_latent[index], half), half);
-      }
-      if (warpgroup == 1) visitor.write(p.results[kRope], row, 0, positive_zeros(grad_rope, half), half);
+  INLINE void finish_tile(const Visitor<Feed>& visitor, const Visit& visit, int warpgroup) {
+    const int slot = uniform(visit.slot);
+    if (slot < 0) {
+      UNROLL for (int index = 0; index < 2; ++index)
+        write_result(visitor, visit, kScoring, (2 * index + warpgroup) * kStripColumns, grad_latent[index]);
+      if (warpgroup == 1) write_result(visitor, visit, kRope, 0, grad_rope);
+      return;
     }
-    clear_results();
+    const Stash stash = p.shares.stash(slot);
+    UNROLL for (int index = 0; index < 2; ++index) stash.put(index * kStripColumns, grad_latent[index]);
+    stash.put(kLatent / 2, grad_rope);
+    if (!p.shares.is_last(slot)) return;
+    KEEP_ROLLED for (int place = 0; place < kLatent / 2 + warpgroup * kPanel; place += kPanel) {
+      const bool is_rope = place == kLatent / 2;
+      const int column = is_rope ? 0 : place + (place / kStripColumns + warpgroup) * kStripColumns;
+      write_result(visitor, visit, is_rope ? kRope : kScoring, column, p.shares.total(slot, place));
+    }
   }
 
-  template <int kColumns> static INLINE Accumulator<kColumns>& positive_zeros(Accumulator<kColumns>& sums, int half) {
-    UNROLL for (int i = 0; i < sums.kCount; ++i) sums[i] += row_half(i) == half ? 0.f : -0.f;
-    return sums;
+  template <int kColumns>
+  INLINE void write_result(const Visitor<Feed>& visitor, const Visit& visit, Part part, int column,
+                           Accumulator<kColumns> sums) const {
+    UNROLL for (int i = 0; i < sums.kCount; ++i) sums[i] += 0.f;  // turns a -0 into +0
+    UNROLL for (int half = 0; half < 2; ++half) visitor.write(p.results[part], visitor.row(visit, half), column, sums, half);
   }
 
   INLINE void clear_results() { grad_latent[0].clear(), grad_latent[1].clear(), grad_rope.clear(); }

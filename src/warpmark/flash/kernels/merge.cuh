@@ -1,4 +1,5 @@
-// Combines the pieces of split tiles, in the order of their keys. A thread takes one vector of one row at a time.
+// Combines the pieces of split tiles, in an order that their number fixes. A thread takes one vector of one row at a
+// time, and neighbouring threads share the pieces where there are many.
 #pragma once
 
 #include "flash/kernels/softmax.cuh"
@@ -18,26 +19,29 @@ template <class Config> struct Merge {
 
   static INLINE void run(const Params& p) {
     FlatIndex block{blockIdx.x};
-    u32 vector = block.take(p.blocks_per_tile) * kThreads + threadIdx.x;
+    u32 place = block.take(p.blocks_per_tile) * kThreads + threadIdx.x;
     // No kernel writes the list of tiles, so it may be read early.
     const Pieces pieces = p.work.split_tile(block.rest);
     ptx::follow_previous_kernel();
-    KEEP_ROLLED for (; vector < pieces.first.packed_count * p.row_vectors; vector += p.blocks_per_tile * kThreads) {
-      merge_vector(p, pieces, {vector});
+    const int team_bits = (pieces.count > kInFlight) + (pieces.count > 2 * kInFlight) + (pieces.count > 4 * kInFlight);
+    const u32 places = pieces.first.packed_count * p.row_vectors << team_bits;
+    KEEP_ROLLED for (; place - lane_index() < places; place += p.blocks_per_tile * kThreads) {
+      merge_vector(p, pieces, {place >> team_bits}, 1 << team_bits);
     }
   }
 
-  static INLINE void merge_vector(const Params& p, const Pieces& pieces, FlatIndex vector) {
-    const int column = vector.take(p.row_vectors) * kWidth, index = vector.rest;
+  static INLINE void merge_vector(const Params& p, const Pieces& pieces, FlatIndex vector, int team) {
+    const int column = vector.take(p.row_vectors) * kWidth, index = vector.rest, member = lane_index() & team - 1;
     const QueryRow row = p.work.row(pieces.first, index);
+    const int count = index < pieces.first.packed_count ? pieces.count : 0;
     RowTotals merged = {NEGATIVE_INFINITY, 0.f};
     float sums[kWidth] = {};
-    KEEP_ROLLED for (int first = 0; first < pieces.count; first += kInFlight) {
+    KEEP_ROLLED for (int first = member * kInFlight; first < count; first += team * kInFlight) {
       RowTotals totals[kInFlight];
       Vector<float> parts[kInFlight][kWidth / kPartWidth] = {};
       UNROLL for (int i = 0; i < kInFlight; ++i) {
         totals[i] = {NEGATIVE_INFINITY, 0.f};
-        if (first + i >= pieces.count) continue;
+        if (first + i >= count) continue;
         const Position at{pieces.first.slot + (first + i) * pieces.slot_step, 0, index, 0};
         totals[i] = *reinterpret_cast<const RowTotals*>(p.results.partial_totals.from(at).corner);
         const auto* part = reinterpret_cast<const Vector<float>*>(p.results.partial_outputs.from(at).corner + column);
@@ -55,7 +59,14 @@ template <class Config> struct Merge {
           sums[j] = fmaf(__uint_as_float(parts[i][j / kPartWidth].words[j % kPartWidth]), weight, sums[j]);
       }
     }
-    if (!row.exists) return;
+    KEEP_ROLLED for (int distance = 1; distance < team; distance *= 2) {
+      const float maximum = fmaxf(merged.maximum, __shfl_xor_sync(~0u, merged.maximum, distance));
+      const float weight = p.scale.weight(merged.maximum, maximum);
+      const auto joined = [&](float own) INLINE_LAMBDA { return own + __shfl_xor_sync(~0u, own, distance); };
+      merged = {maximum, joined(merged.sum * weight)};
+      UNROLL for (float& sum : sums) sum = joined(sum * weight);
+    }
+    if (!row.exists || member > 0) return;
     UNROLL for (float& sum : sums) sum *= merged.normaliser();
     const int output_column = pieces.first.value_slice * p.row_vectors * kWidth + column;
     p.results.output.from(row.at.moved(0, output_column)).write_vector(Vector<Element>::rounded(sums));

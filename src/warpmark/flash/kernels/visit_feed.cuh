@@ -1,7 +1,7 @@
 // The loading side of the backward pass: it draws visits, and walks their blocks.
 #pragma once
 
-#include "flash/kernels/visits.cuh"
+#include "flash/kernels/shares.cuh"
 #include "tiles/gather.cuh"
 
 // A side's factors: of the scores, with MLA's rope part, and of their gradient. They are the queries and the
@@ -14,9 +14,10 @@ template <class Config> struct GradientParams {
   TiledMatrix<Element> resident[kPartCount], streamed[kPartCount], results[kPartCount];
   Matrix<float> lse, deltas, normalisers;
   VisitsOf<Config> visits;
+  Shares shares;
   Matrix<int> queue;
   float scale;
-  int depth_slices, first_rope_slice;
+  int depth_slices, first_rope_slice, result_slices, leads_group;
 };
 
 // What the key pass needs to know of each streamed row.
@@ -55,7 +56,7 @@ template <class Config, int kWarpgroups, int kFactStages> struct VisitFeed {
   const Ring<NoTile, kVisitStages> visits;
 
   INLINE VisitFeed(const GradientParams<Config>& p, SharedArena& arena)
-      : p(p), listed(*arena.take_small<Visit[kVisitStages]>()), 
+      : p(p), listed(*arena.take_small<Visit[kVisitStages]>()),
         noted(kFactsAreSmall ? *arena.take_small<Facts[kFactStages]>() : *arena.take_among_tiles<Facts[kFactStages]>()),
         visits(arena, 1, 1 + kWarpgroups) {}
 
@@ -83,7 +84,7 @@ template <class Config, int kWarpgroups, int kFactStages> struct VisitFeed {
     }
   }
 
-  // Calls load_block(visit, row) for each block, and load_tile(visit) for each tile. A tile's stage is free only
+  // Calls load_block(visit, row, next row) for each block, and load_tile(visit) for each tile. A tile's stage is free only
   // after the last tile's last block, so the first block goes ahead of it. An empty visit takes one block of zeros.
   template <bool kLooksAhead, class LoadBlock, class LoadTile>
   INLINE void run(LoadBlock load_block, LoadTile load_tile) const {
@@ -94,11 +95,12 @@ template <class Config, int kWarpgroups, int kFactStages> struct VisitFeed {
       const Visit& current = visit(turn);
       if (uniform(current.remaining) == 0) return;
       const Span stream{uniform(current.stream.begin), uniform(current.stream.end)};
+      const int step = uniform(current.step);
       QueryRow ahead = streamed_row(current, stream.begin);
-      KEEP_ROLLED for (int first = stream.begin; first == stream.begin || first < stream.end; first += kBlock) {
+      KEEP_ROLLED for (int first = stream.begin; first == stream.begin || first < stream.end; first += step) {
         const QueryRow row = kLooksAhead ? ahead : streamed_row(current, first);
-        if (kLooksAhead) ahead = streamed_row(current, first + kBlock);
-        load_block(current, row);
+        if (kLooksAhead) ahead = streamed_row(current, first + step);
+        load_block(current, row, ahead);
         if (first == stream.begin && uniform(current.is_first)) load_tile(current);
       }
       if (leads) announce(turn + 1);
@@ -111,8 +113,11 @@ template <class Config, int kWarpgroups, int kFactStages> struct VisitFeed {
     visits.vacancy(turn).wait();
     if (lane_index() == 0) {
       const bool continues = turn > 0 && visit(turn - 1).remaining > 1;
-      listed[turn % kVisitStages] =
-          continues ? p.visits.after(visit(turn - 1)) : p.visits.first(draw_ticket(p.queue, turn == 0));
+      // A block of a later kernel in a group may start last of all, so no ticket can be set aside for it.
+      Visit next = continues ? p.visits.after(visit(turn - 1))
+                             : p.shares.first_visit(p.visits, draw_ticket(p.queue, turn == 0, p.leads_group));
+      p.shares.template take_share<kBlock>(next);
+      listed[turn % kVisitStages] = next;
     }
     visits.vacancy(turn).publish();
   }

@@ -29,15 +29,15 @@ template <class Feed> struct Visitor {
     KEEP_ROLLED for (u32 turn = 0;; ++turn) {
       feed.visits.wait_until_full(turn);
       const Visit& visit = feed.visit(turn);
-      const int remaining = uniform(visit.remaining), end = uniform(visit.stream.end);
+      const int remaining = uniform(visit.remaining), end = uniform(visit.stream.end), step = uniform(visit.step);
       const Span whole{uniform(visit.whole.begin), lesser(uniform(visit.whole.end), end)};
       if (remaining == 0) return;
       if (!kKeyPass) read_rows(visit);
       int first = uniform(visit.stream.begin);
       KEEP_ROLLED do {
-        const int next = first + Feed::kBlock;
-        add_block(visit, BlockPlace{first, first < whole.begin || next > whole.end, remaining == 1 && next >= end});
-        first = next;
+        const bool needs_mask = first < whole.begin || first + Feed::kBlock > whole.end;
+        add_block(visit, BlockPlace{first, needs_mask, remaining == 1 && first + step >= end});
+        first += step;
       } while (first < end);
       if (remaining == 1) write_results(visit);
       feed.visits.release(turn);
@@ -104,11 +104,12 @@ template <class Feed> struct Visitor {
 template <class Kernel> INLINE void run_gradient(const typename Kernel::Params& p) {
   constexpr int kLoaderRegisters = Kernel::Format::kParts > 1 ? 88 : 56;
   Kernel block(p);
-  begin_work();
+  begin_work_in_group(p.leads_group);
   const int warpgroup = warpgroup_index();
   if (warpgroup == 0) {
     ptx::set_register_count<kLoaderRegisters, Kernel::kThreads>();
     block.load();
+    leave_group();
   } else {
     ptx::set_register_count<(504 - kLoaderRegisters) / 2, Kernel::kThreads>();
     block.compute(warpgroup - 1);

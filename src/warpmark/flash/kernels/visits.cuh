@@ -1,6 +1,6 @@
 // The work of the backward pass. A tile stays in shared memory while blocks of the other side stream past it:
-// keys past a tile of packed query rows, or packed rows past a tile of keys. Each gradient has one owner, which
-// adds its terms in one order.
+// keys past a tile of packed query rows, or packed rows past a tile of keys. Each gradient belongs to one tile,
+// which adds its terms in one order.
 #pragma once
 
 #include "flash/kernels/work.cuh"
@@ -13,6 +13,7 @@ struct alignas(8) Visit {
   int tile, index;      // the key pass's tile, and paged: this visit among all
   int remaining;        // of the tile's visits, this one included; zero once the work has run out
   int is_first;
+  int slot, step;       // of this block's share or -1, and from one of its blocks to the next
 };
 
 struct KeyRow {

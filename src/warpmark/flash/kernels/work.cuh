@@ -31,10 +31,11 @@ struct Pieces {
   int count, slot_step;
 };
 
-// A block's first ticket is its own number, so a launch with an item for each block needs no queue.
-INLINE int draw_ticket(const Matrix<int>& queue, bool is_first) {
-  if (is_first) return blockIdx.x;
-  return queue.exists() ? gridDim.x + atomicAdd(queue.data, 1) : kLargestInt;
+// A launch with an item for each block needs no queue. With `starts_own` the first tickets need none either: they are
+// the blocks' numbers.
+INLINE int draw_ticket(const Matrix<int>& queue, bool is_first, bool starts_own = true) {
+  if (is_first && (starts_own || !queue.exists())) return blockIdx.x;
+  return queue.exists() ? starts_own * gridDim.x + atomicAdd(queue.data, 1) : kLargestInt;
 }
 
 template <class Element> INLINE Region<Element> only_if(bool exists, Region<Element> row) {

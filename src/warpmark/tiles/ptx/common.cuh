@@ -54,6 +54,9 @@ INLINE u32 lesser_sizes(u32 a, u32 b) {
   return a;
 }
 
+// Releases this thread's writes to other blocks, and acquires theirs. It costs less than __threadfence.
+INLINE void fence_global_memory() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
+
 INLINE void prefetch_to_l2(const void* pointer) { asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer)); }
 
 // The compiler sometimes splits a plain assignment into four stores.

@@ -157,6 +157,7 @@ template <float (&choose)(float, float)> u32 choose_sizes(u32 a, u32 b) {
 }
 constexpr auto greater_sizes = choose_sizes<fmaxf>, lesser_sizes = choose_sizes<fminf>;
 inline void prefetch_to_l2(const void*) {}
+inline void fence_global_memory() {}
 inline void admit_next_kernel() {}
 inline void await_previous_kernel() {}
 inline void follow_previous_kernel() {}
