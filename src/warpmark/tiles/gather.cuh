@@ -22,12 +22,11 @@ template <class Element, class Format, int kRows> struct RowGather {
   // Each of the kInFlight passes costs the loader registers.
   template <int kColumns, int kInFlight = kPasses, class Tile>
   static INLINE void load(Tile tile, int first_row, int first_column, const Region<Element>& found) {
-    const u64 start = found.rows > 0 ? u64(found.corner) : 0;
     const u32 target = tile.at(0, first_row + Walk::row(0), first_column + Walk::column(0));
     if constexpr (kIsNative<Element, Format>) {
       if (found.has_vectors) {
         UNROLL_BY(kInFlight) for (int pass = 0; pass < kPasses; ++pass) {
-          const Region<Element> piece = piece_of(found, start, pass, 0);
+          const Region<Element> piece = piece_of(found, pass, 0);
           UNROLL for (int panel = 0; panel < kColumns / kPanel; ++panel) {
             ptx::copy_async(target + Walk::pass_offset(pass) + panel * Tile::kPanelBytes, piece.corner + panel * kPanel,
                             piece.holds(0, panel * kPanel));
@@ -38,13 +37,22 @@ template <class Element, class Format, int kRows> struct RowGather {
     }
     KEEP_ROLLED for (int square = 0; square < kRows / kBoxRows * kColumns / kPanel; ++square) {
       const int band = square % (kRows / kBoxRows), column = square / (kRows / kBoxRows) * kPanel;
-      Vector<Element> vectors[Walk::kPasses];
-      UNROLL for (int pass = 0; pass < Walk::kPasses; ++pass) {
-        vectors[pass] = piece_of(found, start, band * Walk::kPasses + pass, column).read_vector();
-      }
-      const Tile moved{tile.unswizzled(0, first_row + band * kBoxRows, first_column + column)};
-      SquareWalk<Element, Tile>::store(moved, 0, vectors);
+      put(tile, first_row + band * kBoxRows, first_column + column, fetch(found, band, column));
     }
+  }
+
+  // The two halves of a load through registers, for loaders that have room for several squares in flight.
+  struct Fetched {
+    Vector<Element> vectors[Walk::kPasses];
+  };
+  static INLINE Fetched fetch(const Region<Element>& found, int band, int column) {
+    Fetched square;
+    UNROLL for (int pass = 0; pass < Walk::kPasses; ++pass)
+      square.vectors[pass] = piece_of(found, band * Walk::kPasses + pass, column).read_vector();
+    return square;
+  }
+  template <class Tile> static INLINE void put(Tile tile, int row, int column, const Fetched& square) {
+    SquareWalk<Element, Tile>::store({tile.unswizzled(0, row, column)}, 0, square.vectors);
   }
 
   static INLINE void publish(const Vacancy& stage) {
@@ -56,14 +64,16 @@ template <class Element, class Format, int kRows> struct RowGather {
   // Loads that split have one square in flight, so they ask L2 for a row some time before they need it.
   static INLINE void prefetch(const Region<Element>& found) {
     if constexpr (!kIsNative<Element, Format>) {
-      KEEP_ROLLED for (int column = 0; found.holds(0, column); column += 128 / sizeof(Element))
+      constexpr int kLine = 128 / sizeof(Element), kTwins = kWarpgroupThreads / kRows;  // lanes that found this row
+      KEEP_ROLLED for (int column = lane_index() * kTwins / 32 * kLine; found.holds(0, column); column += kTwins * kLine)
         ptx::prefetch_to_l2(found.at(0, column));
     }
   }
 
  private:
   // This thread's vector of a pass.
-  static INLINE Region<Element> piece_of(Region<Element> found, u64 start, int pass, int first_column) {
+  static INLINE Region<Element> piece_of(Region<Element> found, int pass, int first_column) {
+    const u64 start = found.rows > 0 ? u64(found.corner) : 0;
     const u64 row_start = __shfl_sync(~0u, start, pass * kWarpRows + lane_index() * kWarpRows / 32);
     const int column = first_column + Walk::column(0);
     found.corner = reinterpret_cast<Element*>(row_start) + column * found.column_stride;

@@ -146,7 +146,7 @@ template <class Config> struct Attend {
     const bool has_rows = first_row + warp_in_group() * 16 < item.packed_count;
     KEEP_ROLLED for (int slice = 0; slice < feed.value_slices(); ++slice) {
       output.clear();
-      if (has_rows && key > item.key_begin) stash.add_to(slice * kWidth, output);
+      if (has_rows && key > item.key_begin) stash.get(slice * kWidth, output);
       add_values(weights, feed.values, block_turn * feed.value_slices() + slice, totals);
       if (is_last_block()) write_results(item, slice * kWidth, totals);
       else if (has_rows) stash.put(slice * kWidth, output);

@@ -63,12 +63,13 @@ template <class Config> struct Feed {
       if (current.packed_count == 0) return;
       Position row = p.work.key(current, current.key_begin + KeyGather::row());
       prefetch_keys(current, current.key_begin, row);
-      if constexpr (!kSliced) load_queries(current, item_turn, 0);
+      if constexpr (!kSliced) load_queries(current, item_turn, 0, true);
       KEEP_ROLLED for (int first = current.key_begin; first == current.key_begin || first < current.key_end;
                        first += kKeys, ++block_turn) {
         const Position next_row = p.work.key(current, first + kKeys + KeyGather::row());
         KEEP_ROLLED for (int slice = 0; slice < slices(); ++slice) {
-          if constexpr (kSliced) load_queries(current, block_turn * slices() + slice, slice);
+          if constexpr (kSliced)
+            load_queries(current, block_turn * slices() + slice, slice, slice == 0 && first == current.key_begin);
           load_keys(current, first, row, block_turn * slices() + slice, slice);
         }
         // The next ticket is drawn late, which balances better, but soon enough to hide its latency.
@@ -105,10 +106,10 @@ template <class Config> struct Feed {
       Gather::template load<kRopeDepth>(tile, first_row, kDepth, only_if(exists, parts[1].from(at)));
   }
 
-  INLINE void load_queries(const Item& current, u32 turn, int slice) const {
+  INLINE void load_queries(const Item& current, u32 turn, int slice, bool is_first) const {
     KEEP_ROLLED for (int first_row = 0; first_row < kRows; first_row += kGatheredRows) {
       const QueryRow row = p.work.row(current, first_row + QueryGather::row());
-      if (slice == 0) QueryGather::prefetch(only_if(row.exists, p.query[0].from(row.at)));
+      if (is_first) QueryGather::prefetch(only_if(row.exists, p.query[0].from(row.at)));
       if (first_row == 0) queries.vacancy(turn).wait();
       gather_depth<QueryGather>(queries[turn], first_row, p.query, row.at, row.exists, slice);
     }

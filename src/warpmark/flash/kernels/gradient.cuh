@@ -1,6 +1,7 @@
 // Either pass of attention's backward, with 64 rows of the tile to a warpgroup.
 #pragma once
 
+#include "flash/kernels/factor_load.cuh"
 #include "flash/kernels/visitor.cuh"
 #include "tiles/multiply.cuh"
 
@@ -31,6 +32,9 @@ template <class Config> struct Gradient {
   template <class Tile> static INLINE auto scoring(Tile stage) { return stage.template first_columns<kDepth>(); }
   template <class Tile> static INLINE auto mixing(Tile stage) { return scoring(Tile{stage.base + Tile::kBytes / 2}); }
 
+  using ScoreFactors = Factors<0, 1 + kFormsScoring>;
+  using ResultFactors = Factors<kSliced && !kFormsScoring, 1 + (!kSliced || kFormsValues)>;
+
   // A stash has the weights' sums, and then each slice's results.
   using WeightSums = Accumulator<8>;
   static INLINE int scoring_place(int slice) {
@@ -55,21 +59,22 @@ template <class Config> struct Gradient {
   static INLINE void run(const Params& p) { run_gradient<Gradient>(p); }
 
   INLINE void load() {
-    feed.template run<!kSliced>(
+    feed.template run<!kSliced || kStashes>(
         [&](const Visit& visit, const QueryRow& row, const QueryRow& ahead) INLINE_LAMBDA {
-          if (kSliced) prefetch(p.streamed, row.at, row.exists);
-          KEEP_ROLLED for (int slice = 0; kSliced && slice < p.depth_slices; ++slice) {
-            load_tile(visit, slice);
-            load_block({row}, slice, {0, 1 + kFormsScoring});
-          }
           const auto streamed = feed.with_facts(row);
+          KEEP_ROLLED for (int slice = 0; kSliced && slice < p.depth_slices; ++slice) {
+            const auto tile = start_tile(visit, slice);
+            const auto block = start_block<ScoreFactors>(row, slice);
+            put_tile(tile);
+            put_block(block, {row});
+          }
           for_result_slices(visit, [&](int slice) INLINE_LAMBDA {
-            load_block(streamed, slice, kSliced ? Span{!kFormsScoring, 1 + kFormsValues} : Span{0, 2});
+            put_block(start_block<ResultFactors>(row, slice), streamed);
           });
-          if (!kSliced) prefetch(p.streamed, ahead.at, ahead.exists);
+          if (!kSliced || kStashes) prefetch(p.streamed, ahead.at, ahead.exists);
         },
         [&](const Visit& visit) INLINE_LAMBDA {
-          if (!kSliced) load_tile(visit, 0);
+          if (!kSliced) put_tile(start_tile(visit, 0));
         });
   }
 
@@ -90,41 +95,29 @@ template <class Config> struct Gradient {
     }
   }
 
-  // The part and first column that a slice of the depth comes from.
-  INLINE Part part_of(int slice) const { return kSliced && slice >= p.first_rope_slice ? kRope : kScoring; }
-  INLINE int column_of(int slice) const {
-    return (part_of(slice) == kRope ? slice - p.first_rope_slice : slice) * kDepth;
-  }
-
-  // Rolled, or the addresses of both factors would outgrow the loader's registers.
-  template <class Gather, class Tile>
-  INLINE void gather(Tile stage, const TiledMatrix<Element>* side, Position at, bool exists, int slice,
-                     Span factors) const {
-    KEEP_ROLLED for (int factor = factors.begin; factor < factors.end; ++factor) {
-      const int part = factor ? kMixing : part_of(slice), column = factor ? slice * kDepth : column_of(slice);
-      Gather::template load<kPadded, 2>(stage, 0, factor * kPadded,
-                                        only_if(exists, side[part].from(at.moved(0, column))));
-    }
-  }
-
   INLINE void prefetch(const TiledMatrix<Element>* side, Position at, bool exists) const {
     KEEP_ROLLED for (int part = kScoring; part <= kMixing; part += kMixing)
       Feed::BlockGather::prefetch(only_if(exists, side[part].from(at)));
   }
 
-  INLINE void load_tile(const Visit& visit, int slice) {
+  INLINE auto start_tile(const Visit& visit, int slice) const {
     const KeyRow row = feed.resident_row(visit, Feed::TileGather::row());
-    if (slice == 0) prefetch(p.resident, row.at, row.is_live);
+    return FactorLoad<Config, typename Feed::TileGather, ScoreFactors>(p, p.resident, row.at, row.is_live, slice);
+  }
+
+  template <class Factors> INLINE auto start_block(const QueryRow& row, int slice) const {
+    return FactorLoad<Config, typename Feed::BlockGather, Factors>(p, p.streamed, row.at, row.exists, slice);
+  }
+
+  template <class Load> INLINE void put_tile(const Load& load) {
     tiles.vacancy(tile_turn).wait();
-    gather<typename Feed::TileGather>(tiles[tile_turn], p.resident, row.at, row.is_live, slice,
-                                      {0, 1 + kFormsScoring});
+    load.put(tiles[tile_turn]);
     Feed::TileGather::publish(tiles.vacancy(tile_turn++));
   }
 
-  INLINE void load_block(const typename Feed::StreamedRow& streamed, int slice, Span factors) {
+  template <class Load> INLINE void put_block(const Load& load, const typename Feed::StreamedRow& streamed) {
     blocks.vacancy(block_turn).wait();
-    gather<typename Feed::BlockGather>(blocks[block_turn], p.streamed, streamed.row.at, streamed.row.exists, slice,
-                                       factors);
+    load.put(blocks[block_turn]);
     feed.note(block_turn, streamed);
     Feed::BlockGather::publish(blocks.vacancy(block_turn++));
   }
@@ -202,8 +195,8 @@ template <class Config> struct Gradient {
     const Stash stash = p.shares.stash(visit.slot);
     for_result_slices(visit, [&](int slice) INLINE_LAMBDA {
       grad_scoring.clear(), grad_values.clear();
-      if (has_stashed && kFormsScoring) stash.add_to(scoring_place(slice), grad_scoring);
-      if (has_stashed && kFormsValues) stash.add_to(values_place(slice), grad_values);
+      if (has_stashed && kFormsScoring) stash.get(scoring_place(slice), grad_scoring);
+      if (has_stashed && kFormsValues) stash.get(values_place(slice), grad_values);
       blocks.wait_until_full(block_turn);
       add_products(weights, grad_scores);
       put_results(stash, slice);
@@ -253,7 +246,8 @@ template <class Config> struct Gradient {
         if (kFormsValues) value_sums[i] += 0.f;
         if (kFormsScoring) scoring_sums[i] = fmaf(scoring_sums[i], factor, Config::kValueIsKey ? value_sums[i] : 0.f);
       }
-      if (kFormsScoring) visitor.write(p.results[part_of(slice)], row, column_of(slice) + column, scoring_sums, half);
+      const auto [part, first_column] = p.place_of(slice);
+      if (kFormsScoring) visitor.write(p.results[part], row, first_column + column, scoring_sums, half);
       if (kFormsValues && !Config::kValueIsKey)
         visitor.write(p.results[kMixing], row, slice * kDepth + column, value_sums, half);
     }

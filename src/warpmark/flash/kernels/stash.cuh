@@ -19,6 +19,13 @@ struct Stash {
       ptx::store_global(at(place, i), Vector<float>::rounded(sums.values + i).words);
   }
 
+  template <int kColumns> INLINE void get(int place, Accumulator<kColumns>& sums) const {
+    UNROLL for (int i = 0; i < sums.kCount; i += 4) {
+      const Vector<float> vector = *at(place, i);
+      UNROLL for (int j = 0; j < 4; ++j) sums[i + j] = vector[j];
+    }
+  }
+
   template <int kColumns> INLINE void add_to(int place, Accumulator<kColumns>& sums) const {
     UNROLL for (int i = 0; i < sums.kCount; i += 4) Vector<float>(*at(place, i)).add_to(sums.values + i);
   }

@@ -8,6 +8,11 @@
 // output's gradient, or the keys and the values.
 enum Part : int { kScoring, kRope, kMixing, kPartCount };
 
+struct PartColumn {
+  Part part;
+  int column;
+};
+
 template <class Config> struct GradientParams {
   using Element = typename Config::Element;
 
@@ -18,6 +23,12 @@ template <class Config> struct GradientParams {
   Matrix<int> queue;
   float scale;
   int depth_slices, first_rope_slice, result_slices, leads_group;
+
+  // Where a slice of the scores' depth begins.
+  INLINE PartColumn place_of(int slice) const {
+    if (Config::kSliced && slice >= first_rope_slice) return {kRope, (slice - first_rope_slice) * Config::kDepth};
+    return {kScoring, slice * Config::kDepth};
+  }
 };
 
 // What the key pass needs to know of each streamed row.
