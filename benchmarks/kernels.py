@@ -18,7 +18,16 @@ KERNELS = {
         "step",
         "finish",
     ],
-    "flash": ["attend", "merge", "reset_queue", "append", "gradient", "latent_gradient", "prepare_gradients"],
+    "flash": [
+        "attend",
+        "merge",
+        "reset_queue",
+        "append",
+        "gradient",
+        "latent_gradient",
+        "kept_gradient",
+        "prepare_gradients",
+    ],
     "product": ["native_product", "split_product", "direct_product", "sum_pieces"],
     "elementwise": ["map"],
 }

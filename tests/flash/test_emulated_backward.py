@@ -31,6 +31,8 @@ CASES = {
     "key_range": Dense(rows=150, length=140, batch=2, key_range=((70, 133), (9, 2)), dtype="float16"),
     "wide": Dense(rows=40, length=70, key_width=192, value_width=136, scale=-0.1),
     "sliced": Dense(rows=20, length=70, key_width=264, value_width=400),
+    "kept": Dense(rows=150, length=170, batch=2, key_range=((30, 163), (9, 2)), key_width=136, value_width=40),
+    "kept_paged": PAGED.but(key_width=200, value_width=8, dtype="float16"),
     "unaligned": DENSE.but(key_width=5, value_width=7, rows=20),
     "paged": PAGED,
     "paged_float32": PAGED.but(dtype="float32", key_width=5, value_width=7, causal=False, page_size=5),
@@ -47,12 +49,13 @@ SHARED = {
     "few_rows_float32": FEW_ROWS.but(dtype="float32", key_width=40, value_width=56, length=500),
     "few_keys_stashed": FEW_KEYS.but(dtype="float32", key_heads=1, key_width=136, rows=150, length=20),
     "paged": PAGED.but(heads=8, lengths=(1500, 0, 37, 129), rows=(3, 2, 37, 129)),
+    "kept": FEW_ROWS.but(key_width=136, length=1100),
     "mla": MLA.but(heads=8, lengths=(70, 30), rows=(70, 9)),
 }
 
 
 def has_shares(launch):
-    *_, slots = launch.params[7]
+    *_, slots = launch.params[8]
     return slots > 0
 
 
@@ -93,14 +96,17 @@ def test_portable_kernels_match_the_reference(case):
     check(case, arch="sm_80")
 
 
-@pytest.mark.parametrize(("case", "name"), [("dense", "value"), ("dense", "key"), ("narrow_mla", "rope_cache")])
+@pytest.mark.parametrize(
+    ("case", "name"),
+    [("dense", "value"), ("dense", "key"), ("narrow_mla", "rope_cache"), ("wide", "query"), ("mla", "query")],
+)
 def test_one_gradient_alone(case, name):
     check(case, need={name})
 
 
-@pytest.mark.parametrize("must_share", [False, True])
-def test_pruning_changes_no_bit(must_share):
-    inputs = make_inputs(PAGED.but(heads=2 + 4 * must_share, rows=(200, 2, 5, 1)))
+@pytest.mark.parametrize(("must_share", "key_width"), [(False, 72), (True, 72), (False, 200)])
+def test_pruning_changes_no_bit(must_share, key_width):
+    inputs = make_inputs(PAGED.but(key_width=key_width, heads=2 + 4 * must_share, rows=(200, 2, 5, 1)))
     incoming = make_gradients(inputs)
     pruned, unpruned = (gradients(inputs, incoming, prune=prune, must_share=must_share) for prune in (True, False))
     assert {name: grad.tobytes() for name, grad in pruned.items()} == {

@@ -70,7 +70,7 @@ def test_each_live_slot_has_one_tile_that_all_of_its_users_visit_in_order(plan, 
             sees = positions < np.where(geometry.causal, rows + 1, ABSENT)[:, None]
             blind_rows = (~sees.any(axis=1)).sum() * geometry.prune
             expected = [(plan.sequence_ids < sequence).sum(), len(rows), blind_rows, (~sees.all(axis=1)).sum()]
-            assert index.visits[visit].tolist() == expected
+            assert index.visits[visit].tolist() == [*expected, sequence]
 
 
 @seeded
@@ -118,6 +118,6 @@ def test_pages_with_the_same_users_share_tiles_wherever_they_lie():
 
 def test_prefill_takes_one_sequence_after_another_with_its_heavy_tiles_first():
     index = read_back(prefixed(8, 0, 4096, 16), GQA)
-    first_row, _, first_seeing, _ = index.visits[index.tiles[:, 0]].T
+    first_row, _, first_seeing, *_ = index.visits[index.tiles[:, 0]].T
     assert (np.diff(first_row[:192]) >= 0).all()
     assert (first_seeing[:192].reshape(6, -1) == np.arange(0, 4096, 128)).all()

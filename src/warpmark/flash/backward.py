@@ -6,19 +6,19 @@ from typing import NamedTuple, TypeGuard
 
 import numpy as np
 
-from warpmark.flash.backward_tiling import Pass, choose_pass, normalises
+from warpmark.flash.backward_tiling import Pass, Widths, choose_pass, gains_from_kept_scores, normalises
 from warpmark.flash.shares import Shares, choose_shares
 from warpmark.flash.tiling import PANEL
 from warpmark.flash.work import Attention, computing_warps, new_stashes
 from warpmark.runtime.compiler import Kernel, template_config
 from warpmark.runtime.device import Gpu
 from warpmark.runtime.params import Divisor, Int64, Struct, by_rows
-from warpmark.runtime.plan import Plan
-from warpmark.runtime.views import VECTOR_BYTES, View, divide_up, round_up
+from warpmark.runtime.plan import SCRATCH_ALLOWANCE_BYTES, Plan
+from warpmark.runtime.views import VECTOR_BYTES, View, divide_up
 
 _THREADS, _DELTA_LANES = 256, 8
 _RUN_BYTES = 16 << 10  # about what one warp zeroes
-_WEIGHT_SUM_COLUMNS, _LATENT_SUM_COLUMNS = 8, 320  # of a stash
+_OTHER_SCRATCH_BYTES = 192 << 20  # beside kept scores: two passes' stashes
 _MOST_ROUNDS_SHARED = 64
 
 
@@ -47,12 +47,30 @@ class BackwardIndex(NamedTuple):
     covered: View
 
 
+class KeptShape(NamedTuple):
+    """Of KeptScores in kernels/kept_scores.cuh."""
+
+    row_blocks: int
+    keys: int
+
+    def within(self, most_scores: int) -> "KeptShape | None":
+        return self if 0 < self.row_blocks * PANEL * self.keys <= most_scores else None
+
+
 class _Visits(NamedTuple):
     """One pass's work. Tickets and shared tiles count each key head and slice."""
 
     params: Struct
     tickets: int
     shares: Shares
+
+
+class _PassedOn(NamedTuple):
+    """What one kernel leaves for later ones."""
+
+    kept_scores: View | None
+    deltas: View | None
+    normalisers: View | None
 
 
 class _Launch(NamedTuple):
@@ -62,7 +80,7 @@ class _Launch(NamedTuple):
 
     @property
     def warps(self) -> int:
-        return computing_warps(self.of.tiling.threads)
+        return computing_warps(self.of.threads)
 
     @property
     def counters(self) -> int:
@@ -70,10 +88,20 @@ class _Launch(NamedTuple):
         return 1 + self.visits.shares.tiles * self.warps
 
 
-def passes_of(gpu: Gpu, attention: Attention) -> tuple[Pass, Pass]:
+def passes_of(gpu: Gpu, attention: Attention, keeps_scores: bool) -> tuple[Pass, Pass]:
     """The query pass and the key pass."""
-    problem = gpu, attention.query.dtype, *attention.depths
-    return choose_pass(*problem, False), choose_pass(*problem, True)
+    problem = gpu, attention.query.dtype, Widths(*attention.depths)
+    return choose_pass(*problem, False, keeps_scores), choose_pass(*problem, True, keeps_scores)
+
+
+def most_kept_scores(gpu: Gpu, attention: Attention, grads: Gradients) -> int:
+    """For each key head. None are kept unless both passes form the scores' gradient."""
+    is_formed_twice = (grads.query or grads.query_rope) and (grads.key or grads.key_rope)
+    if not is_formed_twice or not gains_from_kept_scores(gpu, attention.query.dtype, Widths(*attention.depths)):
+        return 0
+    arrays = {view.buffer: view.nbytes for view in (*attention, *grads) if isinstance(view, View)}
+    room = SCRATCH_ALLOWANCE_BYTES - _OTHER_SCRATCH_BYTES + sum(arrays.values()) - 2 * attention.lse.nbytes
+    return room // (2 * max(attention.key.shape[1], 1))
 
 
 def dense(plan: Plan, attention: Attention, grads: Gradients, key_range: View | None) -> None:
@@ -85,7 +113,8 @@ def dense(plan: Plan, attention: Attention, grads: Gradients, key_range: View | 
         blocks = _dense_blocks(attention, of, tiles)[attention.tile_ranks(of.tile_slices, tiles)]
         return _Visits(params, tickets, choose_shares(blocks, 1, plan.gpu.multiprocessors, of.share_costs))
 
-    _launch(plan, attention, grads, visits, None)
+    kept = KeptShape(attention.key.shape[0] * divide_up(attention.packed_rows, PANEL), attention.key.shape[2])
+    _launch(plan, attention, grads, visits, None, kept.within(most_kept_scores(plan.gpu, attention, grads)))
 
 
 def _dense_blocks(attention: Attention, of: Pass, tiles: int) -> np.ndarray:
@@ -97,7 +126,14 @@ def _dense_blocks(attention: Attention, of: Pass, tiles: int) -> np.ndarray:
     return divide_up(np.maximum(streamed, 1), of.tiling.keys)
 
 
-def paged(plan: Plan, attention: Attention, grads: Gradients, index: BackwardIndex, shares: tuple[Shares, ...]) -> None:
+def paged(
+    plan: Plan,
+    attention: Attention,
+    grads: Gradients,
+    kept: KeptShape | None,
+    index: BackwardIndex,
+    shares: tuple[Shares, ...],
+) -> None:
     """`shares` has the query pass's and the key pass's."""
 
     def visits(of: Pass) -> _Visits:
@@ -108,7 +144,7 @@ def paged(plan: Plan, attention: Attention, grads: Gradients, index: BackwardInd
         tiles = (index.tiles if of.is_key_pass else index.items).shape[2]
         return _Visits(params, tiles * copies, Shares(own.tiles * copies, own.each))
 
-    _launch(plan, attention, grads, visits, index.covered)
+    _launch(plan, attention, grads, visits, index.covered, kept)
 
 
 def _has_elements(view: View | None) -> TypeGuard[View]:
@@ -121,10 +157,10 @@ def _one_for_each_row(plan: Plan, attention: Attention) -> View:
 
 
 def _groups(
-    gpu: Gpu, attention: Attention, grads: Gradients, visits: Callable[[Pass], _Visits]
+    gpu: Gpu, attention: Attention, grads: Gradients, visits: Callable[[Pass], _Visits], keeps_scores: bool
 ) -> Iterator[list[_Launch]]:
     """The launches of one group run side by side."""
-    query_pass, key_pass = passes_of(gpu, attention)
+    query_pass, key_pass = passes_of(gpu, attention, keeps_scores)
     finds_normalisers = normalises(attention.query.dtype)
 
     def launches(of: Pass, *results: tuple[View | None, View | None, View | None]) -> list[_Launch]:
@@ -136,20 +172,32 @@ def _groups(
         keys = launches(key_pass, (grads.key, None, None), (None, None, grads.value))
     else:
         keys = launches(key_pass, (grads.key, grads.key_rope, grads.value))
-    yield from (queries, keys) if finds_normalisers else (keys + queries,)
+    yield from (queries, keys) if finds_normalisers else (keys, queries) if keeps_scores else (keys + queries,)
 
 
 def _launch(
-    plan: Plan, attention: Attention, grads: Gradients, visits: Callable[[Pass], _Visits], covered: View | None
+    plan: Plan,
+    attention: Attention,
+    grads: Gradients,
+    visits: Callable[[Pass], _Visits],
+    covered: View | None,
+    kept: KeptShape | None,
 ) -> None:
-    groups = list(_groups(plan.gpu, attention, grads, visits))
+    groups = list(_groups(plan.gpu, attention, grads, visits, bool(kept)))
     counters = plan.allocate("int32", (1, 1, 1, sum(launch.counters for group in groups for launch in group)))
     deltas = _prepare(plan, attention, grads, covered, counters)
-    rows = attention.lse, deltas, _one_for_each_row(plan, attention) if normalises(attention.query.dtype) else None
+    dtype = attention.query.dtype
+    passed_on = _PassedOn(
+        plan.allocate(dtype, (kept.row_blocks, attention.key.shape[1], kept.keys, PANEL)) if kept else None,
+        deltas,
+        _one_for_each_row(plan, attention) if normalises(dtype) else None,
+    )
     for group in groups:
         with plan.reusing_scratch():
             for launch in group:
-                _launch_pass(plan, attention, grads.output, launch, rows, counters, launch is group[0], bool(covered))
+                _launch_pass(
+                    plan, attention, grads.output, launch, passed_on, counters, launch is group[0], bool(covered)
+                )
                 counters = counters.sliced(3, launch.counters, counters.shape[3])
 
 
@@ -182,7 +230,7 @@ def _launch_pass(
     attention: Attention,
     grad_output: View,
     launch: _Launch,
-    rows: tuple[View | None, ...],
+    passed_on: _PassedOn,
     counters: View,
     leads_group: bool,
     is_paged: bool,
@@ -194,11 +242,7 @@ def _launch_pass(
     tickets += slots - shares.tiles
     blocks = min(tickets, plan.gpu.multiprocessors)
 
-    columns = (
-        (forms_scoring + forms_values) * round_up(of.tiling.depth, PANEL) * (of.result_slices if of.stashes else 1)
-    )
-    columns = _LATENT_SUM_COLUMNS if of.tiling.shares_columns else _WEIGHT_SUM_COLUMNS + columns
-    stashes = new_stashes(plan, slots + of.stashes * blocks, of.tiling.threads, columns)
+    stashes = new_stashes(plan, slots + of.stashes * blocks, of.threads, of.sum_columns)
     arrivals = View.contiguous(counters.buffer, "int32", (1, 1, shares.tiles, launch.warps), counters.offset_bytes + 4)
 
     config = template_config(
@@ -208,16 +252,22 @@ def _launch_pass(
         forms_scoring=forms_scoring,
         forms_values=forms_values,
         value_is_key=sums_both,
+        keeps_scores=bool(passed_on.kept_scores) and of.is_key_pass and forms_scoring,
         **of.tiling._asdict(),
     )
-    name = "latent_gradient" if of.tiling.shares_columns else "gradient"
+    widths, depth = Widths(*attention.depths), of.tiling.depth
+    depth_slices = widths.slices(depth)[1]
+    first_rope_slice = divide_up(widths.scores, depth) if widths.rope else 1 << 20
+    # latent_gradient keeps the scores' gradient with the scale in it.
+    is_scaled = of.kernel == "kept_gradient" and passes_of(plan.gpu, attention, True)[1].kernel == "latent_gradient"
     queries = attention.query, attention.query_rope, grad_output
     keys = attention.key, attention.key_rope, attention.value
     sides = (keys, queries) if of.is_key_pass else (queries, keys)
     plan.launch(
-        Kernel("flash", name, of.tiling.threads, of.tiling.shared_bytes(dtype), config, uses_tensor_cores=True),
+        Kernel("flash", of.kernel, of.threads, of.shared_bytes, config, uses_tensor_cores=True),
         blocks,
         *(tuple(map(by_rows, side)) for side in (*sides, launch.results)),
-        *(*rows, visits, (stashes, arrivals, Divisor(shares.each), slots), counters if tickets > blocks else None),
-        *(float(attention.scale), of.depth_slices, of.first_rope_slice, of.result_slices, leads_group),
+        *(by_rows(passed_on.kept_scores), attention.lse, passed_on.deltas, passed_on.normalisers, visits),
+        *((stashes, arrivals, Divisor(shares.each), slots), counters if tickets > blocks else None),
+        *(1.0 if is_scaled else float(attention.scale), depth_slices, first_rope_slice, of.result_slices, leads_group),
     )

@@ -4,6 +4,7 @@ Views are keyed by the public functions' argument names, and `need` holds the na
 """
 
 from collections.abc import Collection, Mapping
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,12 @@ import numpy as np
 from warpmark.flash import backward
 from warpmark.flash.backward_problem import checked_dense_backward, checked_paged_backward
 from warpmark.flash.backward_tiling import Pass, normalises
-from warpmark.flash.index import KEY_TILES, TABLES, WORK, KeyLayout, PartKey, WorkLayout, matrix_view
+from warpmark.flash.index import KEY_TILES, TABLES, WORK, KeyLayout, PartKey, WorkLayout, matrix_view, rounded_capacity
 from warpmark.flash.page_plan import PagePlan
 from warpmark.flash.planning import Needs, on_host, require_fit
 from warpmark.flash.problem import head_counts
 from warpmark.flash.shares import Shares
+from warpmark.flash.tiling import PANEL
 from warpmark.flash.work_list import Geometry
 from warpmark.runtime.device import Gpu
 from warpmark.runtime.plan import Plan
@@ -49,38 +51,48 @@ class PagedBackwardProblem:
         self._gpu = gpu
         self._arrays = attention, grads, _ = checked_paged_backward(views, causal, scale, is_mla, need)
         self.query = views["query"]
-        query_pass, key_pass = backward.passes_of(gpu, attention)
-        self._key_rows = key_pass.tiling.rows
+        self._prune, self._most_kept_scores = prune, backward.most_kept_scores(gpu, attention, grads)
+        self._parts = cache(self._choose_parts)
+
+    def _choose_parts(self, keeps_scores: bool) -> dict[str, PartKey]:
+        """Each pass's own part is built and uploaded only if that pass runs."""
+        attention, grads, _ = self._arrays
         key_heads, group = head_counts(attention)
 
         def geometry(of: Pass) -> Geometry:
             sizes = of.tiling.rows, of.tiling.keys, group, key_heads * of.tile_slices
-            return Geometry(*sizes, gpu.multiprocessors, causal, of.share_costs, prune)
+            return Geometry(*sizes, self._gpu.multiprocessors, attention.causal, of.share_costs, self._prune)
 
-        # Each pass's own part is built and uploaded only if that pass runs.
+        query_pass, key_pass = backward.passes_of(self._gpu, attention, keeps_scores)
         parts: dict[str, PartKey] = {"work": (WORK, geometry(query_pass))}
         if grads.query or grads.query_rope or normalises(self.query.dtype):
             parts["tables"] = TABLES
         if grads.key or grads.key_rope or grads.value:
             parts["keys"] = KEY_TILES, geometry(key_pass)
-        self._part_names, self._part_keys = tuple(parts), tuple(parts.values())
+        return parts
 
     def needed_parts(self, page_plan: PagePlan) -> Needs:
-        require_fit(self._arrays.attention.query, self._arrays.attention.key, page_plan)
-        return (), self._part_keys
+        attention, kept = self._arrays.attention, None
+        require_fit(attention.query, attention.key, page_plan)
+        if self._most_kept_scores:
+            row_blocks = attention.packed_rows // PANEL + len(page_plan.lengths)
+            length = rounded_capacity(int(page_plan.lengths.max(initial=0)), PANEL)
+            kept = backward.KeptShape(row_blocks, length).within(self._most_kept_scores)
+        return (kept,), tuple(self._parts(bool(kept)).values())
 
-    def plan(self, *layouts: Any) -> Plan:
+    def plan(self, kept: backward.KeptShape | None, *layouts: Any) -> Plan:
         attention, grads, results = self._arrays
         plan = Plan(self._gpu)
         plan.results = list(results)
         if any(results):
-            backward.paged(plan, attention, grads, *self._index(**dict(zip(self._part_names, layouts, strict=True))))
+            index = self._index(**dict(zip(self._parts(bool(kept)), layouts, strict=True)))
+            backward.paged(plan, attention, grads, kept, *index)
         return plan
 
     def _index(
         self, work: WorkLayout, tables: tuple[int, int] | None = None, keys: KeyLayout | None = None
     ) -> tuple[backward.BackwardIndex, tuple[Shares, Shares]]:
-        (rows, items, _), keys = work.views(), keys or KeyLayout(self._key_rows)
+        (rows, items, _), keys = work.views(), keys or KeyLayout()
         index = backward.BackwardIndex(tables and matrix_view(TABLES, tables), rows, items, *keys.views())
         return index, (work.shares, keys.shares)
 

@@ -11,10 +11,11 @@ from warpmark.runtime.views import divide_up, round_up
 
 _LATENT = 512
 _MOST_STAGES = 3  # the key pass keeps facts for each stage among the small things
+_WEIGHT_SUM_COLUMNS = 8
 
 
 class PassTiling(NamedTuple):
-    """The template parameters of kernels/gradient.cuh for one pass."""
+    """The template parameters of one pass's kernel."""
 
     rows: int  # of a tile
     keys: int  # the rows of a streamed block
@@ -22,33 +23,40 @@ class PassTiling(NamedTuple):
     sliced: bool
     tile_stages: int
     stages: int
-    shares_columns: bool = False  # between two warpgroups: kernels/latent_gradient.cuh
-
-    @property
-    def threads(self) -> int:
-        return 384 if self.shares_columns else 128 + 2 * self.rows
+    product_panels: int = 0  # of kept_gradient's results
 
     def shared_bytes(self, dtype: str) -> int:
-        if self.shares_columns:
-            return HOPPER_SHARED_BYTES
         rows = self.tile_stages * self.rows + self.stages * self.keys
         facts = 2048 * self.stages if self.keys > 64 else 0  # those of shorter blocks are among the small things
         return SMALL_BYTES + facts + rows * 2 * round_up(self.depth, PANEL) * operand_bytes(dtype)
 
 
 class Pass(NamedTuple):
+    kernel: str
     tiling: PassTiling
     is_key_pass: bool
-    depth_slices: int
-    first_rope_slice: int
     result_slices: int
-    stashes: bool  # the sums of all result slices, so that one tile takes them all
-    splits_results: bool  # the keys' and the values' gradients do not fit the registers together
+    sum_columns: int  # that a warp's stash needs
     share_costs: ShareCosts
+    threads: int = 384
+    shared_bytes: int = HOPPER_SHARED_BYTES
+    stashes: bool = False  # the sums of all result slices, so that one tile takes them all
+    splits_results: bool = False  # the keys' and the values' gradients do not fit the registers together
 
     @property
     def tile_slices(self) -> int:
         return 1 if self.stashes else self.result_slices
+
+
+class Widths(NamedTuple):
+    scores: int
+    rope: int
+    values: int
+
+    def slices(self, size: int) -> tuple[int, int]:
+        """How many of this size cover the scores' depth with its rope part, and how many both factors."""
+        score_slices = divide_up(self.scores, size) + divide_up(self.rope, size)
+        return score_slices, max(score_slices, divide_up(self.values, size))
 
 
 def normalises(dtype: str) -> bool:
@@ -56,17 +64,20 @@ def normalises(dtype: str) -> bool:
     return dtype == "float32"
 
 
-def _choose_tiling(gpu: Gpu, dtype: str, depth: int, rope_depth: int, is_key_pass: bool) -> PassTiling:
+def gains_from_kept_scores(gpu: Gpu, dtype: str, widths: Widths) -> bool:
+    """Narrower heads form a score about as fast as it is written and read back."""
+    return gpu.is_hopper and dtype != "float32" and max(widths.scores, widths.values) > 128
+
+
+def _choose_tiling(gpu: Gpu, dtype: str, depth: int, has_rope: bool, is_key_pass: bool) -> PassTiling:
     def fits(tiling: PassTiling) -> bool:
         return tiling.shared_bytes(dtype) <= gpu.shared_bytes
 
     is_tuned = gpu.is_hopper and dtype != "float32"
-    if is_tuned and _LATENT // 2 < depth <= _LATENT and 0 < rope_depth <= PANEL:
-        return PassTiling(64, 64, _LATENT, False, 1, 1, shares_columns=True)
     # Only Hopper can give two warpgroups the registers that wide results take.
     heights = (128, 64) if gpu.is_hopper or (depth <= PANEL and dtype != "float32") else (64,)
     candidates = []
-    if not rope_depth and depth <= (128 if dtype == "float32" else 256):
+    if not has_rope and depth <= (128 if dtype == "float32" else 256):
         keys = 128 if is_tuned and depth <= (PANEL if is_key_pass else 128) else 64
         candidates += [PassTiling(rows, keys, depth, False, 1, stages) for stages, rows in product((2, 1), heights)]
     size = 128 if is_tuned and depth > PANEL else PANEL
@@ -80,19 +91,24 @@ def _choose_tiling(gpu: Gpu, dtype: str, depth: int, rope_depth: int, is_key_pas
 
 
 @lru_cache(maxsize=256)
-def choose_pass(gpu: Gpu, dtype: str, depth: int, rope_depth: int, value_depth: int, is_key_pass: bool) -> Pass:
-    tiling = _choose_tiling(gpu, dtype, fitted(max(depth, value_depth)), rope_depth, is_key_pass)
-    first_rope_slice = divide_up(depth, tiling.depth)
-    score_slices = first_rope_slice + divide_up(rope_depth, tiling.depth) * tiling.sliced
-    depth_slices = max(score_slices, divide_up(value_depth, tiling.depth))
-    is_float32 = dtype == "float32"
-    splits_results = is_key_pass and not tiling.shares_columns and tiling.depth > (96 if is_float32 else 128)
-    # On Hopper the query pass fills the key pass's gaps. float32's blocks take several times as long.
-    company = 1.75 if gpu.is_hopper and is_key_pass and not normalises(dtype) else 1
-    return Pass(
-        *(tiling, is_key_pass, depth_slices, first_rope_slice if rope_depth else depth_slices),
-        result_slices=depth_slices if is_key_pass else score_slices,
-        stashes=tiling.sliced and is_float32,
-        splits_results=splits_results,
-        share_costs=ShareCosts(company * (1 + splits_results / 2), 0.4 if is_float32 else 1.2),
-    )
+def choose_pass(gpu: Gpu, dtype: str, widths: Widths, is_key_pass: bool, keeps_scores: bool) -> Pass:
+    depth, is_float32 = fitted(max(widths.scores, widths.values)), dtype == "float32"
+    # On Hopper the query pass fills the key pass's gaps, unless one waits for the other.
+    has_company = gpu.is_hopper and is_key_pass and not normalises(dtype) and not keeps_scores
+    costs = ShareCosts(1.75 if has_company else 1, 0.4 if is_float32 else 1.2)
+    if keeps_scores and not is_key_pass:
+        all_panels = widths.slices(PANEL)[0]
+        panels = min((3, 2), key=lambda count: round_up(all_panels, count))
+        tiling = PassTiling(256, 64, PANEL, True, 0, 4, panels)
+        return Pass("kept_gradient", tiling, False, divide_up(all_panels, panels), 2 * panels * PANEL, costs)
+    if gpu.is_hopper and not is_float32 and _LATENT // 2 < depth <= _LATENT and 0 < widths.rope <= PANEL:
+        tiling = PassTiling(64, 64, _LATENT, False, 1, 1)
+        return Pass("latent_gradient", tiling, is_key_pass, 1, _LATENT // 2 + PANEL, costs._replace(stash=0.5))
+
+    tiling = _choose_tiling(gpu, dtype, depth, widths.rope > 0, is_key_pass)
+    slices, stashes = widths.slices(tiling.depth)[is_key_pass], tiling.sliced and is_float32
+    splits_results = is_key_pass and tiling.depth > (96 if is_float32 else 128)
+    columns = (1 + (is_key_pass and not splits_results)) * round_up(tiling.depth, PANEL) * (slices if stashes else 1)
+    costs = costs._replace(company=costs.company + splits_results * gpu.is_hopper * 0.75)
+    sizes = _WEIGHT_SUM_COLUMNS + columns, costs, 128 + 2 * tiling.rows, tiling.shared_bytes(dtype)
+    return Pass("gradient", tiling, is_key_pass, slices, *sizes, stashes, splits_results)

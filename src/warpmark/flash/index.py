@@ -74,7 +74,7 @@ class WorkLayout(NamedTuple):
 class KeyLayout(NamedTuple):
     """The capacities of key tiles, whose arrays follow each other in one buffer."""
 
-    key_rows: int
+    key_rows: int = 0
     tiles: int = 0
     visits: int = 0
     pages: int = 0
@@ -90,7 +90,7 @@ class KeyLayout(NamedTuple):
         return views
 
 
-def _rounded(count: int, granule: int = 1) -> int:
+def rounded_capacity(count: int, granule: int = 1) -> int:
     """At most a quarter more, once past the granule."""
     return round_up(count, max(granule, 1 << max(count.bit_length() - 3, 0)))
 
@@ -103,7 +103,7 @@ def build_part(plan: PagePlan, key: PartKey, limits: Limits | None = None) -> Pa
     if key == TARGETS:
         return Part(TARGETS, row_targets(plan, row_count), (row_count, 2), (row_count, 2))
     shape = (limits.max_sequences, divide_up(limits.max_length, plan.page_size)) if limits else plan.tables.shape
-    sequences, width = (_rounded(max(size, 1), _TABLE_GRANULE) for size in shape)
+    sequences, width = (rounded_capacity(max(size, 1), _TABLE_GRANULE) for size in shape)
     return Part(TABLES, plan.tables, (sequences, width), (sequences, width))
 
 
@@ -113,8 +113,8 @@ def _work_part(plan: PagePlan, geometry: Geometry, row_count: int, limits: Limit
     if limits:
         item_room, merge_room, slot_room = _room_within(limits, geometry)
     else:
-        item_room, merge_room = _rounded(len(items)), _rounded(len(merges))
-        slot_room = min(_rounded(slots), most_slots(geometry.copies, geometry.multiprocessors))
+        item_room, merge_room = rounded_capacity(len(items)), rounded_capacity(len(merges))
+        slot_room = min(rounded_capacity(slots), most_slots(geometry.copies, geometry.multiprocessors))
         if len(items) <= one_round:
             item_room = min(item_room, one_round)
     layout = WorkLayout(row_count, item_room, merge_room, slot_room, item_room > one_round, shares)
@@ -128,7 +128,7 @@ def _work_part(plan: PagePlan, geometry: Geometry, row_count: int, limits: Limit
 
 def _key_part(plan: PagePlan, geometry: Geometry) -> Part:
     arrays, shares = build_key_tiles(plan, geometry)
-    tiles, visits = _rounded(len(arrays.tiles)), _rounded(len(arrays.visits))
+    tiles, visits = rounded_capacity(len(arrays.tiles)), rounded_capacity(len(arrays.visits))
     layout = KeyLayout(geometry.tile_rows, tiles, visits, plan.page_count, shares)
     views = layout.views()
     room = 1, (views[-1].offset_bytes + views[-1].nbytes) // _WORD_BYTES

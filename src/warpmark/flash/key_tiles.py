@@ -17,13 +17,13 @@ from warpmark.flash.shares import Shares, choose_shares
 from warpmark.flash.work_list import Geometry, row_order_keys
 from warpmark.runtime.views import divide_up
 
-VISIT_WORDS = 4
+VISIT_WORDS = 5
 ABSENT = 2**31 - 1  # the position of a slot that a sequence does not have, which no row reaches
 
 
 class KeyTiles(NamedTuple):
     tiles: np.ndarray  # first_visit, visit_count; in running order
-    visits: np.ndarray  # first_row, row_count, first_seeing, first_seeing_all
+    visits: np.ndarray  # first_row, row_count, first_seeing, first_seeing_all, sequence
     slots: np.ndarray  # for each tile's rows: page * page_size + slot, or -1
     positions: np.ndarray  # for each visit: where its sequence has the tile's slots, or ABSENT
     covered: np.ndarray  # for each page: how many of its leading slots are live
@@ -122,7 +122,7 @@ def build_key_tiles(plan: PagePlan, geometry: Geometry) -> tuple[KeyTiles, Share
         sorted_rows.searchsorted(row_order_keys(sequence, position)) - first_row
         for position in (positions.min(axis=1), positions.max(axis=1))
     )
-    visits = np.stack([first_row, row_count, first_seeing * prune, first_seeing_all], axis=1, dtype=np.int32)
+    visits = np.stack([first_row, row_count, first_seeing * prune, first_seeing_all, sequence], axis=1, dtype=np.int32)
 
     # Tiles are weighed as if pruned, so that pruning changes nothing else.
     first_visit, visit_count = _runs(tile)

@@ -60,7 +60,7 @@ template <class Config> struct Gradient {
 
   INLINE void load() {
     feed.template run<!kSliced || kStashes>(
-        [&](const Visit& visit, const QueryRow& row, const QueryRow& ahead) INLINE_LAMBDA {
+        [&](const Visit& visit, int, const QueryRow& row, const QueryRow& ahead) INLINE_LAMBDA {
           const auto streamed = feed.with_facts(row);
           KEEP_ROLLED for (int slice = 0; kSliced && slice < p.depth_slices; ++slice) {
             const auto tile = start_tile(visit, slice);
@@ -179,13 +179,25 @@ template <class Config> struct Gradient {
       weight_sums[0] += sums[0], weight_sums[1] += sums[1];
     }
 
-    if constexpr (kStashes) add_to_stash(visit, Weights(weights), Weights(grad_scores));
-    else add_products(weights, grad_scores);
+    if constexpr (kStashes) return add_to_stash(visit, Weights(weights), Weights(grad_scores));
+    if (kFormsValues) start_values(Weights(weights));
+    if constexpr (kFormsScoring) {
+      const Weights rounded(grad_scores);
+      start_scoring(rounded);
+      if constexpr (Config::kKeepsScores) {
+        if (!kSliced || visit.rows.value_slice == 0) visitor.keep(visit, place, rounded);
+      }
+    }
+    finish_block();
   }
 
-  template <class Source> INLINE void add_products(const Source& weights, const Source& grad_scores) {
-    if (kFormsValues) start_sum(grad_values, Weights(weights), columns_of(mixing(blocks[block_turn])));
-    if (kFormsScoring) start_sum(grad_scoring, Weights(grad_scores), columns_of(scoring(blocks[block_turn])));
+  INLINE void start_values(const Weights& weights) {
+    start_sum(grad_values, weights, columns_of(mixing(blocks[block_turn])));
+  }
+  INLINE void start_scoring(const Weights& grad_scores) {
+    start_sum(grad_scoring, grad_scores, columns_of(scoring(blocks[block_turn])));
+  }
+  INLINE void finish_block() {
     if (kFormsValues) finish_products(grad_values);
     if (kFormsScoring) finish_products(grad_scoring);
     blocks.release(block_turn++);
@@ -198,7 +210,9 @@ template <class Config> struct Gradient {
       if (has_stashed && kFormsScoring) stash.get(scoring_place(slice), grad_scoring);
       if (has_stashed && kFormsValues) stash.get(values_place(slice), grad_values);
       blocks.wait_until_full(block_turn);
-      add_products(weights, grad_scores);
+      if (kFormsValues) start_values(weights);
+      if (kFormsScoring) start_scoring(grad_scores);
+      finish_block();
       put_results(stash, slice);
     });
     has_stashed = true;

@@ -44,7 +44,7 @@ template <class Config> struct LatentGradient {
 
   INLINE void load() {
     feed.template run<true>(
-        [&](const Visit&, const QueryRow& row, const QueryRow&) INLINE_LAMBDA { load_block(feed.with_facts(row)); },
+        [&](const Visit&, int, const QueryRow& row, const QueryRow&) INLINE_LAMBDA { load_block(feed.with_facts(row)); },
         [&](const Visit& visit) INLINE_LAMBDA { load_tile(feed.resident_row(visit, Gather::row())); });
   }
 
@@ -139,6 +139,9 @@ template <class Config> struct LatentGradient {
       const u32 turn = strip_turn(2 * index + warpgroup);
       if constexpr (kKeyPass) start_product(grad_latent[index], weights, columns_of(mixing[turn]), true);
       start_product(grad_latent[index], grad_scores, columns_of(scoring[turn]), true);
+      if constexpr (Config::kKeepsScores) {
+        if (index == 0 && warpgroup == 0) visitor.keep(visit, place, grad_scores);
+      }
       finish_products(grad_latent[index]);
       release(turn);
     }

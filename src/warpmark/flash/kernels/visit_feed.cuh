@@ -1,6 +1,7 @@
 // The loading side of the backward pass: it draws visits, and walks their blocks.
 #pragma once
 
+#include "flash/kernels/kept_scores.cuh"
 #include "flash/kernels/shares.cuh"
 #include "tiles/gather.cuh"
 
@@ -17,6 +18,7 @@ template <class Config> struct GradientParams {
   using Element = typename Config::Element;
 
   TiledMatrix<Element> resident[kPartCount], streamed[kPartCount], results[kPartCount];
+  KeptScores<Element> kept;
   Matrix<float> lse, deltas, normalisers;
   VisitsOf<Config> visits;
   Shares shares;
@@ -95,8 +97,9 @@ template <class Config, int kWarpgroups, int kFactStages> struct VisitFeed {
     }
   }
 
-  // Calls load_block(visit, row, next row) for each block, and load_tile(visit) for each tile. A tile's stage is free only
-  // after the last tile's last block, so the first block goes ahead of it. An empty visit takes one block of zeros.
+  // Calls load_block(visit, first, row, next row) for each block, and load_tile(visit) for each tile. A tile's stage
+  // is free only after the last tile's last block, so the first block goes ahead of it. An empty visit takes one block
+  // of zeros.
   template <bool kLooksAhead, class LoadBlock, class LoadTile>
   INLINE void run(LoadBlock load_block, LoadTile load_tile) const {
     const bool leads = uniform_warp_index() == 0;
@@ -111,7 +114,7 @@ template <class Config, int kWarpgroups, int kFactStages> struct VisitFeed {
       KEEP_ROLLED for (int first = stream.begin; first == stream.begin || first < stream.end; first += step) {
         const QueryRow row = kLooksAhead ? ahead : streamed_row(current, first);
         if (kLooksAhead) ahead = streamed_row(current, first + step);
-        load_block(current, row, ahead);
+        load_block(current, first, row, ahead);
         if (first == stream.begin && uniform(current.is_first)) load_tile(current);
       }
       if (leads) announce(turn + 1);

@@ -81,6 +81,15 @@ template <class Feed> struct Visitor {
     }
   }
 
+  template <class Weights> INLINE void keep(const Visit& visit, BlockPlace place, const Weights& grad_scores) const {
+    if (place.first >= visit.stream.end) return;
+    const auto& p = feed.p;
+    UNROLL for (int half = 0; half < 2; ++half) {
+      const int key = p.visits.position(visit, row_index(half));
+      p.kept.keep(p.kept.row(p.visits.work, visit.rows, place.first, key), grad_scores, half);
+    }
+  }
+
   template <class Element, int kColumns>
   static INLINE void write(const TiledMatrix<Element>& target, const KeyRow& row, int column,
                            const Accumulator<kColumns>& sums, int half) {

@@ -96,12 +96,12 @@ template <int kKeys, int kBlock> struct PagedKeyVisits {
 
  private:
   INLINE Visit described(Visit visit) const {
-    const Vector<int> entry = reinterpret_cast<const Vector<int>*>(visits.data)[visit.index];
-    const int group = work.heads.group;
-    visit.rows.first_row = entry.words[0], visit.rows.packed_count = entry.words[1] * group,
-    visit.rows.key_end = kLargestInt;
-    visit.stream = stream_from<kBlock>(entry.words[2] * group, visit.rows.packed_count);
-    visit.whole = {entry.words[3] < entry.words[1] ? int(entry.words[3]) * group : kLargestInt, kLargestInt};
+    const int* const entry = visits.data + i64(visit.index) * visits.columns;
+    const int group = work.heads.group, count = entry[1], first_seeing = entry[2], first_seeing_all = entry[3];
+    visit.rows.first_row = entry[0], visit.rows.sequence = entry[4];
+    visit.rows.packed_count = count * group, visit.rows.key_end = kLargestInt;
+    visit.stream = stream_from<kBlock>(first_seeing * group, count * group);
+    visit.whole = {first_seeing_all < count ? first_seeing_all * group : kLargestInt, kLargestInt};
     return visit;
   }
 };

@@ -119,6 +119,9 @@ template <int kRows, int kKeys> struct DenseWork {
             index < item.packed_count};
   }
 
+  // Blocks of 64 packed rows are numbered over all sequences.
+  INLINE int first_row_block(const Item& item) const { return item.sequence * divide_up(query_length * heads.group, 64); }
+
   INLINE Position key(const Item& item, int index) const { return {item.sequence, item.key_head, index, 0}; }
 };
 
@@ -152,6 +155,9 @@ struct PagedWork {
     }
     return {{0, head, row, 0}, causal ? position + 1 : item.key_end, row < query_length};
   }
+
+  // A spare block for each sequence makes up for the rounding.
+  INLINE int first_row_block(const Item& item) const { return u32(item.first_row * heads.group) / 64 + item.sequence; }
 
   INLINE Position key(const Item& item, int index) const {
     FlatIndex token{u32(index)};

@@ -1,0 +1,29 @@
+// The scores' gradient, which the key pass of a wide head keeps so that the query pass need not form it again.
+#pragma once
+
+#include "flash/kernels/work.cuh"
+#include "tiles/registers.cuh"
+
+// Each block of 64 packed rows has a matrix, along the batch dimension, with a row for each key position. Its columns
+// are in the order of a thread's registers, so that a thread stores whole vectors.
+template <class Element> struct KeptScores {
+  TiledMatrix<Element> blocks;
+
+  // The packed row of a column, and the other way round.
+  static INLINE int reordered(int index) { return index & ~30 | (index & 6) << 2 | (index & 24) >> 2; }
+
+  // Keys outside the matrix are dropped.
+  template <class Work>
+  INLINE Region<Element> row(const Work& work, const Item& item, int first_packed, int key) const {
+    return blocks.from({work.first_row_block(item) + first_packed / kTileRows, item.key_head, key, 0});
+  }
+
+  // Stores the upper or the lower of this thread's two keys.
+  template <class Format> static INLINE void keep(Region<Element> row, const Fragments<Format, kTileRows>& scores, int half) {
+    if (row.rows <= 0) return;
+    UNROLL for (int index = 0; index < 2; ++index) {
+      const u32* words = &scores.words[0][8 * index + half];
+      ptx::store_global(row.corner + 32 * index + 4 * thread_column(), {words[0], words[2], words[4], words[6]});
+    }
+  }
+};
