@@ -31,8 +31,8 @@ CASES = {
     "key_range": Dense(rows=150, length=140, batch=2, key_range=((70, 133), (9, 2)), dtype="float16"),
     "wide": Dense(rows=40, length=70, key_width=192, value_width=136, scale=-0.1),
     "sliced": Dense(rows=20, length=70, key_width=264, value_width=400),
-    "kept": Dense(rows=150, length=170, batch=2, key_range=((30, 163), (9, 2)), key_width=136, value_width=40),
-    "kept_paged": PAGED.but(key_width=200, value_width=8, dtype="float16"),
+    "kept": Dense(rows=300, length=250, batch=2, key_range=((30, 213), (9, 2)), key_width=136, value_width=40),
+    "kept_paged": PAGED.but(heads=16, key_width=200, value_width=8, dtype="float16"),
     "unaligned": DENSE.but(key_width=5, value_width=7, rows=20),
     "paged": PAGED,
     "paged_float32": PAGED.but(dtype="float32", key_width=5, value_width=7, causal=False, page_size=5),
@@ -49,7 +49,7 @@ SHARED = {
     "few_rows_float32": FEW_ROWS.but(dtype="float32", key_width=40, value_width=56, length=500),
     "few_keys_stashed": FEW_KEYS.but(dtype="float32", key_heads=1, key_width=136, rows=150, length=20),
     "paged": PAGED.but(heads=8, lengths=(1500, 0, 37, 129), rows=(3, 2, 37, 129)),
-    "kept": FEW_ROWS.but(key_width=136, length=1100),
+    "kept": FEW_ROWS.but(key_width=264, length=1100),
     "mla": MLA.but(heads=8, lengths=(70, 30), rows=(70, 9)),
 }
 
@@ -59,7 +59,7 @@ def has_shares(launch):
     return slots > 0
 
 
-def gradients(inputs, incoming, arch="sm_90a", need=None, prune=True, must_share=False):
+def gradients(inputs, incoming, arch="sm_90a", need=None, prune=True, must_share=False, must_keep=False):
     forward, names = reference(inputs), differentiable(inputs)
     results = {"output": forward["output"].astype(inputs["query"].dtype), "lse": forward["lse"].astype(np.float32)}
     arrays = {name: array for name, array in (inputs | incoming | results).items() if isinstance(array, np.ndarray)}
@@ -72,13 +72,14 @@ def gradients(inputs, incoming, arch="sm_90a", need=None, prune=True, must_share
     else:
         plan, index = backward_planning.plan_dense_backward(*problem, *options), {}
     assert not must_share or any(map(has_shares, plan.launches[1:]))
+    assert not must_keep or plan.launches[-1].kernel.name == "kept_gradient"
     return dict(zip(names, execute(plan, arrays | index, {}), strict=True))
 
 
 def check(case, **options):
     inputs = make_inputs((SHARED if options.get("must_share") else CASES)[case])
     incoming = make_gradients(inputs, with_lse=True)
-    assert_gradients_accurate(gradients(inputs, incoming, **options), inputs, incoming)
+    assert_gradients_accurate(gradients(inputs, incoming, must_keep="kept" in case, **options), inputs, incoming)
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -104,7 +105,7 @@ def test_one_gradient_alone(case, name):
     check(case, need={name})
 
 
-@pytest.mark.parametrize(("must_share", "key_width"), [(False, 72), (True, 72), (False, 200)])
+@pytest.mark.parametrize(("must_share", "key_width"), [(False, 72), (True, 72), (False, 264)])
 def test_pruning_changes_no_bit(must_share, key_width):
     inputs = make_inputs(PAGED.but(key_width=key_width, heads=2 + 4 * must_share, rows=(200, 2, 5, 1)))
     incoming = make_gradients(inputs)

@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeGuard
 
 import numpy as np
 
-from warpmark.flash.backward_tiling import Pass, Widths, choose_pass, gains_from_kept_scores, normalises
+from warpmark.flash.backward_tiling import Pass, Widths, choose_pass, least_kept_scores, normalises
 from warpmark.flash.shares import Shares, choose_shares
 from warpmark.flash.tiling import PANEL
 from warpmark.flash.work import Attention, computing_warps, new_stashes
@@ -14,7 +14,7 @@ from warpmark.runtime.compiler import Kernel, template_config
 from warpmark.runtime.device import Gpu
 from warpmark.runtime.params import Divisor, Int64, Struct, by_rows
 from warpmark.runtime.plan import SCRATCH_ALLOWANCE_BYTES, Plan
-from warpmark.runtime.views import VECTOR_BYTES, View, divide_up
+from warpmark.runtime.views import ITEM_BYTES, VECTOR_BYTES, View, divide_up
 
 _THREADS, _DELTA_LANES = 256, 8
 _RUN_BYTES = 16 << 10  # about what one warp zeroes
@@ -53,8 +53,8 @@ class KeptShape(NamedTuple):
     row_blocks: int
     keys: int
 
-    def within(self, most_scores: int) -> "KeptShape | None":
-        return self if 0 < self.row_blocks * PANEL * self.keys <= most_scores else None
+    def within(self, scores: range) -> "KeptShape | None":
+        return self if self.row_blocks * PANEL * self.keys in scores else None
 
 
 class _Visits(NamedTuple):
@@ -94,14 +94,15 @@ def passes_of(gpu: Gpu, attention: Attention, keeps_scores: bool) -> tuple[Pass,
     return choose_pass(*problem, False, keeps_scores), choose_pass(*problem, True, keeps_scores)
 
 
-def most_kept_scores(gpu: Gpu, attention: Attention, grads: Gradients) -> int:
-    """For each key head. None are kept unless both passes form the scores' gradient."""
+def keepable_scores(gpu: Gpu, attention: Attention, grads: Gradients) -> range:
+    """How many scores of one key head are worth keeping and fit. None unless both passes form their gradient."""
     is_formed_twice = (grads.query or grads.query_rope) and (grads.key or grads.key_rope)
-    if not is_formed_twice or not gains_from_kept_scores(gpu, attention.query.dtype, Widths(*attention.depths)):
-        return 0
+    least = least_kept_scores(gpu, attention.query.dtype, Widths(*attention.depths))
+    if not is_formed_twice or least is None or not (key_heads := attention.key.shape[1]):
+        return range(0)
     arrays = {view.buffer: view.nbytes for view in (*attention, *grads) if isinstance(view, View)}
     room = SCRATCH_ALLOWANCE_BYTES - _OTHER_SCRATCH_BYTES + sum(arrays.values()) - 2 * attention.lse.nbytes
-    return room // (2 * max(attention.key.shape[1], 1))
+    return range(divide_up(least, key_heads), room // (ITEM_BYTES[attention.query.dtype] * key_heads))
 
 
 def dense(plan: Plan, attention: Attention, grads: Gradients, key_range: View | None) -> None:
@@ -114,7 +115,7 @@ def dense(plan: Plan, attention: Attention, grads: Gradients, key_range: View | 
         return _Visits(params, tickets, choose_shares(blocks, 1, plan.gpu.multiprocessors, of.share_costs))
 
     kept = KeptShape(attention.key.shape[0] * divide_up(attention.packed_rows, PANEL), attention.key.shape[2])
-    _launch(plan, attention, grads, visits, None, kept.within(most_kept_scores(plan.gpu, attention, grads)))
+    _launch(plan, attention, grads, visits, None, kept.within(keepable_scores(plan.gpu, attention, grads)))
 
 
 def _dense_blocks(attention: Attention, of: Pass, tiles: int) -> np.ndarray:
@@ -142,7 +143,7 @@ def paged(
             params = params, index.tiles, index.visits, index.slots, index.positions
         copies, own = attention.key.shape[1] * of.tile_slices, shares[of.is_key_pass]
         tiles = (index.tiles if of.is_key_pass else index.items).shape[2]
-        return _Visits(params, tiles * copies, Shares(own.tiles * copies, own.each))
+        return _Visits(params, tiles * copies, Shares(own.first * copies, own.tiles * copies, own.each))
 
     _launch(plan, attention, grads, visits, index.covered, kept)
 
@@ -268,6 +269,6 @@ def _launch_pass(
         blocks,
         *(tuple(map(by_rows, side)) for side in (*sides, launch.results)),
         *(by_rows(passed_on.kept_scores), attention.lse, passed_on.deltas, passed_on.normalisers, visits),
-        *((stashes, arrivals, Divisor(shares.each), slots), counters if tickets > blocks else None),
+        *((stashes, arrivals, Divisor(shares.each), shares.first, slots), counters if tickets > blocks else None),
         *(1.0 if is_scaled else float(attention.scale), depth_slices, first_rope_slice, of.result_slices, leads_group),
     )

@@ -51,7 +51,7 @@ class PagedBackwardProblem:
         self._gpu = gpu
         self._arrays = attention, grads, _ = checked_paged_backward(views, causal, scale, is_mla, need)
         self.query = views["query"]
-        self._prune, self._most_kept_scores = prune, backward.most_kept_scores(gpu, attention, grads)
+        self._prune, self._keepable_scores = prune, backward.keepable_scores(gpu, attention, grads)
         self._parts = cache(self._choose_parts)
 
     def _choose_parts(self, keeps_scores: bool) -> dict[str, PartKey]:
@@ -74,10 +74,10 @@ class PagedBackwardProblem:
     def needed_parts(self, page_plan: PagePlan) -> Needs:
         attention, kept = self._arrays.attention, None
         require_fit(attention.query, attention.key, page_plan)
-        if self._most_kept_scores:
+        if self._keepable_scores:
             row_blocks = attention.packed_rows // PANEL + len(page_plan.lengths)
             length = rounded_capacity(int(page_plan.lengths.max(initial=0)), PANEL)
-            kept = backward.KeptShape(row_blocks, length).within(self._most_kept_scores)
+            kept = backward.KeptShape(row_blocks, length).within(self._keepable_scores)
         return (kept,), tuple(self._parts(bool(kept)).values())
 
     def plan(self, kept: backward.KeptShape | None, *layouts: Any) -> Plan:

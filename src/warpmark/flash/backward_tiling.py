@@ -64,9 +64,13 @@ def normalises(dtype: str) -> bool:
     return dtype == "float32"
 
 
-def gains_from_kept_scores(gpu: Gpu, dtype: str, widths: Widths) -> bool:
-    """Narrower heads form a score about as fast as it is written and read back."""
-    return gpu.is_hopper and dtype != "float32" and max(widths.scores, widths.values) > 128
+def least_kept_scores(gpu: Gpu, dtype: str, widths: Widths) -> int | None:
+    """From how many scores on it pays to keep their gradient, if ever."""
+    depth = max(widths.scores, widths.values)
+    if not gpu.is_hopper or dtype == "float32" or depth <= 128:
+        return None  # a narrow head's score is formed about as fast as it is written and read back
+    # Passes that keep scores cannot overlap, which costs more than a short query pass saves.
+    return gpu.multiprocessors << 17 if depth <= 256 else 1
 
 
 def _choose_tiling(gpu: Gpu, dtype: str, depth: int, has_rope: bool, is_key_pass: bool) -> PassTiling:

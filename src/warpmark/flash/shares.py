@@ -17,8 +17,9 @@ class ShareCosts(NamedTuple):
 
 
 class Shares(NamedTuple):
-    """The first `tiles` tiles in running order get `each` shares."""
+    """From the `first` in running order on, so many `tiles` get `each` shares."""
 
+    first: int = 0
     tiles: int = 0
     each: int = 1
 
@@ -33,23 +34,25 @@ def choose_shares(blocks: np.ndarray, copies: int, multiprocessors: int, costs: 
         return Shares()
 
     def time(shares: Shares) -> float:
-        tiles, count = shares
-        shared = divide_up(blocks[:tiles], count).repeat(count) + costs.stash
-        runs = np.concatenate([shared, blocks[tiles:]]) + ITEM_COST
+        first, tiles, each = shares
+        shared = divide_up(blocks[first : first + tiles], each).repeat(each) + costs.stash
+        runs = np.concatenate([blocks[:first], shared, blocks[first + tiles :]]) + ITEM_COST
         finish = finish_times(runs, copies, multiprocessors)
-        joining = bool(tiles) * count * costs.stash
+        joining = each * costs.stash
         spread = even_time + (runs.sum() - total + tiles * joining) * copies / multiprocessors
-        return float(max(spread, finish.max(), finish[: len(shared) * copies].max(initial=0) + joining))
+        return float(max(spread, finish.max(), finish[: (first + len(shared)) * copies].max() + joining))
 
-    # Either all tiles that are longer than a share of the longest, or as many as the last round would have.
-    last_round = divide_up(len(blocks) * copies % multiprocessors, copies)
-    room = min(most_slots(copies, multiprocessors), _MOST_SLOTS // copies)
-    best, best_time = Shares(), time(Shares()) / TOLERANCE
+    # Sharing begins with the first tile that would end late, and goes on to the last that is longer than a share,
+    # or than a quarter of one.
+    finish = finish_times(blocks + ITEM_COST, copies, multiprocessors)
+    best, best_time = Shares(), finish.max() / TOLERANCE
     if best_time <= even_time:
         return best
-    for count in _COUNTS[: np.searchsorted(_COUNTS, longest // 2, "right")]:
-        heavy = int(np.flatnonzero(blocks * count > longest)[-1]) + 1
-        for tiles in sorted({min(heavy, room // count), min(last_round, room // count)} - {0}):
-            if (own_time := time(Shares(tiles, count))) < best_time:
-                best, best_time = Shares(tiles, count), own_time
+    first = int(np.argmax(finish > TOLERANCE * even_time)) // copies
+    late, room = blocks[first:], min(most_slots(copies, multiprocessors), _MOST_SLOTS // copies)
+    for each in _COUNTS[: np.searchsorted(_COUNTS, min(late.max() // 2, room), "right")]:
+        ends = {int(np.flatnonzero(late * each * part > late.max())[-1]) + 1 for part in (1, 4)}
+        for shares in sorted({Shares(first, min(end, room // each), each) for end in ends}):
+            if (own_time := time(shares)) < best_time:
+                best, best_time = shares, own_time
     return best

@@ -63,9 +63,8 @@ def _candidates(gpu: Gpu, dtype: str, depth: int, rope_depth: int, value_depth: 
     widest = 256 if is_tuned else 128
     slices = divide_up(value_depth, widest)
     width = round_up(divide_up(value_depth, slices), PANEL) if slices > 1 else value_depth
-    if dtype == "float32" and slices > 1:
-        width, slices = PANEL, divide_up(value_depth, PANEL)  # narrow slices leave room for more stages
-    heights = (128, 64) if tall else (64,)
+    # Splitting bounds a wide float32 head, and beside one warpgroup the loader has the registers to fetch ahead.
+    heights = (128, 64) if tall and (dtype != "float32" or depth <= 128) else (64,)
     if is_tuned and rope_depth and widest < depth <= 2 * widest:
         width = round_up(depth // 2, PANEL)
         yield Tiling(64, 64, 2 * width, rope_depth, width, 2, 1, sliced=False, value_is_key=True, key_stages=2)

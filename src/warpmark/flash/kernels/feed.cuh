@@ -28,6 +28,7 @@ template <class Config> struct Feed {
   static constexpr int kValueColumns = whole_panels(Config::kWidth * Config::kColumnGroups), kItemStages = 4;
   static constexpr bool kSliced = Config::kSliced, kValueIsKey = Config::kValueIsKey;
   static constexpr int kGatheredRows = kRows == 2 * kTileRows ? kRows : kTileRows;
+  static constexpr bool kFetches = ALL_ALIGNED && kSliced && Format::kParts > 1 && kRows == kTileRows;
   using QueryTile = SharedTile<Format, kRows, kDepth + kRopeDepth>;
   using QueryGather = RowGather<Element, Format, kGatheredRows>;
   using KeyGather = RowGather<Element, Format, kKeys>;
@@ -63,14 +64,17 @@ template <class Config> struct Feed {
       if (current.packed_count == 0) return;
       Position row = p.work.key(current, current.key_begin + KeyGather::row());
       prefetch_keys(current, current.key_begin, row);
-      if constexpr (!kSliced) load_queries(current, item_turn, 0, true);
+      if constexpr (!kSliced) load_queries(current, item_turn, 0);
       KEEP_ROLLED for (int first = current.key_begin; first == current.key_begin || first < current.key_end;
                        first += kKeys, ++block_turn) {
         const Position next_row = p.work.key(current, first + kKeys + KeyGather::row());
-        KEEP_ROLLED for (int slice = 0; slice < slices(); ++slice) {
-          if constexpr (kSliced)
-            load_queries(current, block_turn * slices() + slice, slice, slice == 0 && first == current.key_begin);
-          load_keys(current, first, row, block_turn * slices() + slice, slice);
+        if constexpr (kFetches) {
+          fetch_slices(current, first, row, block_turn);
+        } else {
+          KEEP_ROLLED for (int slice = 0; slice < slices(); ++slice) {
+            if constexpr (kSliced) load_queries(current, block_turn * slices() + slice, slice);
+            load_keys(current, first, row, block_turn * slices() + slice, slice);
+          }
         }
         // The next ticket is drawn late, which balances better, but soon enough to hide its latency.
         if (leads && first + kKeys >= current.key_end) announce(item_turn + 1);
@@ -95,21 +99,46 @@ template <class Config> struct Feed {
     items.vacancy(turn).publish();
   }
 
+  INLINE Region<Element> depth_slice(const TiledMatrix<Element> (&parts)[2], Position at, bool exists, int slice) const {
+    const bool is_rope = kSliced && slice >= p.first_rope_slice;
+    const int column = (is_rope ? slice - p.first_rope_slice : slice) * kDepth;
+    return only_if(exists, parts[is_rope].from(at.moved(0, column)));
+  }
+
+  // Beside one computing warpgroup, the loader has the registers to fetch a float32 slice while it splits the last.
+  INLINE void fetch_slices(const Item& current, int first, Position key, u32 block_turn) const {
+    const QueryRow row = p.work.row(current, QueryGather::row());
+    const bool has_key = first + KeyGather::row() < current.key_end;
+    const auto fetch = [&](const TiledMatrix<Element> (&parts)[2], Position at, bool exists, int slice) INLINE_LAMBDA {
+      return KeyGather::fetch(depth_slice(parts, at, exists && slice < slices(), slice), 0, 0);
+    };
+    auto query_square = fetch(p.query, row.at, row.exists, 0), key_square = fetch(p.key, key, has_key, 0);
+    KEEP_ROLLED for (int slice = 0; slice < slices(); ++slice) {
+      const u32 turn = block_turn * slices() + slice;
+      const auto next_queries = fetch(p.query, row.at, row.exists, slice + 1);
+      const auto next_keys = fetch(p.key, key, has_key, slice + 1);
+      queries.vacancy(turn).wait();
+      KeyGather::put(queries[turn], 0, 0, query_square);
+      keys.vacancy(turn).wait();
+      KeyGather::put(keys[turn], 0, 0, key_square);
+      KeyGather::publish(queries.vacancy(turn)), keys.vacancy(turn).publish();
+      query_square = next_queries, key_square = next_keys;
+    }
+  }
+
   // Fills a tile's depth with a slice of the row at `at`, or with all of it and its rope part.
   template <class Gather, class Tile>
   INLINE void gather_depth(Tile tile, int first_row, const TiledMatrix<Element> (&parts)[2], Position at, bool exists,
                            int slice) const {
-    const bool is_rope = kSliced && slice >= p.first_rope_slice;
-    const int column = (is_rope ? slice - p.first_rope_slice : slice) * kDepth;
-    Gather::template load<kDepth>(tile, first_row, 0, only_if(exists, parts[is_rope].from(at.moved(0, column))));
+    Gather::template load<kDepth>(tile, first_row, 0, depth_slice(parts, at, exists, slice));
     if constexpr (kRopeDepth > 0)
       Gather::template load<kRopeDepth>(tile, first_row, kDepth, only_if(exists, parts[1].from(at)));
   }
 
-  INLINE void load_queries(const Item& current, u32 turn, int slice, bool is_first) const {
+  INLINE void load_queries(const Item& current, u32 turn, int slice) const {
     KEEP_ROLLED for (int first_row = 0; first_row < kRows; first_row += kGatheredRows) {
       const QueryRow row = p.work.row(current, first_row + QueryGather::row());
-      if (is_first) QueryGather::prefetch(only_if(row.exists, p.query[0].from(row.at)));
+      if (!kSliced) QueryGather::prefetch(only_if(row.exists, p.query[0].from(row.at)));
       if (first_row == 0) queries.vacancy(turn).wait();
       gather_depth<QueryGather>(queries[turn], first_row, p.query, row.at, row.exists, slice);
     }

@@ -59,7 +59,7 @@ template <class Config> struct Gradient {
   static INLINE void run(const Params& p) { run_gradient<Gradient>(p); }
 
   INLINE void load() {
-    feed.template run<!kSliced || kStashes>(
+    feed.template run<!kSliced>(
         [&](const Visit& visit, int, const QueryRow& row, const QueryRow& ahead) INLINE_LAMBDA {
           const auto streamed = feed.with_facts(row);
           KEEP_ROLLED for (int slice = 0; kSliced && slice < p.depth_slices; ++slice) {
@@ -71,7 +71,7 @@ template <class Config> struct Gradient {
           for_result_slices(visit, [&](int slice) INLINE_LAMBDA {
             put_block(start_block<ResultFactors>(row, slice), streamed);
           });
-          if (!kSliced || kStashes) prefetch(p.streamed, ahead.at, ahead.exists);
+          if (!kSliced) prefetch(ahead);
         },
         [&](const Visit& visit) INLINE_LAMBDA {
           if (!kSliced) put_tile(start_tile(visit, 0));
@@ -95,9 +95,9 @@ template <class Config> struct Gradient {
     }
   }
 
-  INLINE void prefetch(const TiledMatrix<Element>* side, Position at, bool exists) const {
+  INLINE void prefetch(const QueryRow& row) const {
     KEEP_ROLLED for (int part = kScoring; part <= kMixing; part += kMixing)
-      Feed::BlockGather::prefetch(only_if(exists, side[part].from(at)));
+      Feed::BlockGather::prefetch(only_if(row.exists, p.streamed[part].from(row.at)));
   }
 
   INLINE auto start_tile(const Visit& visit, int slice) const {

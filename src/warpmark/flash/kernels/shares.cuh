@@ -10,11 +10,12 @@ struct Shares {
   Matrix<float> stashes;  // a slot for each share, and then for kernels that stash all sums one for each block
   Matrix<int> arrivals;   // a row for each shared tile, with a count for each warp
   Divisor count;
-  int slots;  // the first tickets stand for so many shares
+  int first_ticket, slots;  // so many tickets from that one on stand for shares
 
   template <class Visits> INLINE Visit first_visit(const Visits& visits, int ticket) const {
-    Visit visit = visits.first(ticket < slots ? count.divide(ticket) : ticket - slots + count.divide(slots));
-    visit.slot = ticket < slots ? ticket : -1;
+    const int slot = ticket - first_ticket, earlier_slots = lesser(greater(slot, 0), slots);
+    Visit visit = visits.first(ticket - earlier_slots + count.divide(earlier_slots));
+    visit.slot = slot >= 0 && slot < slots ? slot : -1;
     return visit;
   }
 
