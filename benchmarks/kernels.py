@@ -20,6 +20,7 @@ KERNELS = {
     ],
     "flash": [
         "attend",
+        "latent_attend",
         "merge",
         "reset_queue",
         "append",

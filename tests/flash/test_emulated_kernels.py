@@ -35,7 +35,8 @@ CASES = {
     "paged_float32": (PAGED.but(dtype="float32", key_width=5, value_width=7, causal=False), 2, "reset_queue"),
     "decode": (DECODE, 8, "merge"),
     "decode_float32": (DECODE.but(dtype="float32"), 8, "merge"),
-    "mla": (MLA, 2, "attend"),
+    "mla": (MLA, 2, "latent_attend"),
+    "mla_split": (MLA.but(lengths=(900,), rows=1, key_width=328), 4, "merge"),
     "mla_float32": (MLA.but(dtype="float32", key_width=136, rope_width=8), 2, "attend"),
     "narrow_mla": (MLA.but(key_width=40, rope_width=24), 2, "attend"),
 }
@@ -61,6 +62,6 @@ def test_hopper_kernels_match_the_reference(case):
     check(case, "sm_90a")
 
 
-@pytest.mark.parametrize("case", ["queued", "paged_float32", "mla"])
+@pytest.mark.parametrize("case", ["queued", "paged_float32", "narrow_mla", "stashed"])
 def test_portable_kernels_match_the_reference(case):
     check(case, "sm_80")

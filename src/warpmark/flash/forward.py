@@ -91,7 +91,8 @@ def paged(plan: Plan, attention: Attention, tiling: Tiling, index: PagedIndex) -
 def _attend_kernel(dtype: str, tiling: Tiling, is_paged: bool) -> Kernel:
     fields = {name: value for name, value in tiling._asdict().items() if not name.endswith("slices")}
     config = template_config(element=dtype, paged=is_paged, stashes=tiling.stashed_slices > 1, **fields)
-    return Kernel("flash", "attend", tiling.threads, tiling.shared_bytes(dtype), config, uses_tensor_cores=True)
+    name = "latent_attend" if tiling.column_groups > 1 else "attend"
+    return Kernel("flash", name, tiling.threads, tiling.shared_bytes(dtype), config, uses_tensor_cores=True)
 
 
 def _launch(plan: Plan, attention: Attention, tiling: Tiling, work: _Work) -> None:

@@ -50,10 +50,10 @@ class Tiling(NamedTuple):
         return self.width * self.column_groups * self.stashed_slices
 
     def shared_bytes(self, dtype: str) -> int:
-        depth, width = round_up(self.depth, PANEL) + self.rope_depth, round_up(self.width, PANEL) * self.column_groups
+        depth, width = round_up(self.depth, PANEL) + self.rope_depth, round_up(self.width, PANEL)
         numbers = (self.query_stages * self.rows + self.key_stages * self.keys) * depth
         numbers += (not self.value_is_key) * self.value_stages * self.keys * width
-        numbers += (self.column_groups > 1) * self.rows * self.keys
+        numbers += (self.column_groups > 1) * self.rows * (self.keys + self.query_stages * width)
         return SMALL_BYTES + numbers * operand_bytes(dtype)
 
 
@@ -67,7 +67,7 @@ def _candidates(gpu: Gpu, dtype: str, depth: int, rope_depth: int, value_depth: 
     heights = (128, 64) if tall and (dtype != "float32" or depth <= 128) else (64,)
     if is_tuned and rope_depth and widest < depth <= 2 * widest:
         width = round_up(depth // 2, PANEL)
-        yield Tiling(64, 64, 2 * width, rope_depth, width, 2, 1, sliced=False, value_is_key=True, key_stages=2)
+        yield Tiling(64, 64, width, rope_depth, width, 2, 1, False, False, key_stages=2, value_stages=2)
     if is_tuned and tall and not rope_depth and max(depth, width) <= PANEL:
         heights = (192,)  # the softmax takes as long as the products, so a third warpgroup fills the gaps
     if depth + rope_depth <= 512 and (dtype != "float32" or depth + rope_depth <= 128):

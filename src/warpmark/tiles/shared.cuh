@@ -84,6 +84,7 @@ template <class Tile, int kStages, int kBlocks = 1> struct Ring {
     return {(*this)[turn].base, filled(turn), filled(turn) + 8, turn / kStages % 2 ^ 1};
   }
   INLINE void wait_until_full(u32 turn) const { ptx::wait_barrier(filled(turn), turn / kStages % 2); }
+  INLINE bool is_full(u32 turn) const { return ptx::has_passed(filled(turn), turn / kStages % 2); }
   INLINE void release(u32 turn) const {
 #if HOPPER
     if constexpr (kBlocks > 1) {

@@ -18,18 +18,20 @@ template <class Config> struct AttendParams {
 
 // With kSliced the depth does not fit, and queries and keys pass through their rings a slice at a time.
 // With kValueIsKey the keys' first columns are the values, as in MLA. With kStashes an item takes every slice of the
-// values, and their sums wait in a stash from one block to the next.
+// values, and their sums wait in a stash from one block to the next. With two column groups, MLA's latent comes in
+// halves: the first is the key, and the second the value, which the queries have after their rope part.
 template <class Config> struct Feed {
   using Element = typename Config::Element;
   using Format = AttentionFormat<Element>;
   static constexpr int kRows = Config::kRows, kKeys = Config::kKeys, kDepth = whole_panels(Config::kDepth),
                        kRopeDepth = Config::kRopeDepth;
   static constexpr int kRowGroups = kRows / kTileRows, kWarpgroups = kRowGroups * Config::kColumnGroups;
-  static constexpr int kValueColumns = whole_panels(Config::kWidth * Config::kColumnGroups), kItemStages = 4;
+  static constexpr int kValueColumns = whole_panels(Config::kWidth), kItemStages = 4;
+  static constexpr int kSecondHalf = Config::kColumnGroups > 1 ? kDepth : 0;
   static constexpr bool kSliced = Config::kSliced, kValueIsKey = Config::kValueIsKey;
   static constexpr int kGatheredRows = kRows == 2 * kTileRows ? kRows : kTileRows;
   static constexpr bool kFetches = ALL_ALIGNED && kSliced && Format::kParts > 1 && kRows == kTileRows;
-  using QueryTile = SharedTile<Format, kRows, kDepth + kRopeDepth>;
+  using QueryTile = SharedTile<Format, kRows, kDepth + kRopeDepth + kSecondHalf>;
   using QueryGather = RowGather<Element, Format, kGatheredRows>;
   using KeyGather = RowGather<Element, Format, kKeys>;
 
@@ -46,7 +48,7 @@ template <class Config> struct Feed {
         listed(*arena.take_small<Item[kItemStages]>()),
         items(arena, 1, 1 + kWarpgroups),
         queries(arena, kWarpgroupWarps, kRowGroups),
-        keys(arena, kWarpgroupWarps, kValueIsKey ? kWarpgroups : kRowGroups),
+        keys(arena, kWarpgroupWarps, kRowGroups),
         values(arena, kWarpgroupWarps, kWarpgroups) {}
 
   INLINE const Item& item(u32 turn) const { return listed[turn % kItemStages]; }
@@ -141,6 +143,10 @@ template <class Config> struct Feed {
       if (!kSliced) QueryGather::prefetch(only_if(row.exists, p.query[0].from(row.at)));
       if (first_row == 0) queries.vacancy(turn).wait();
       gather_depth<QueryGather>(queries[turn], first_row, p.query, row.at, row.exists, slice);
+      if constexpr (kSecondHalf > 0) {
+        QueryGather::template load<kDepth>(queries[turn], first_row, kDepth + kRopeDepth,
+                                           depth_slice(p.query, row.at, row.exists, 1));
+      }
     }
     QueryGather::publish(queries.vacancy(turn));
   }
@@ -174,7 +180,7 @@ template <class Config> struct Feed {
   INLINE void load_values(const Item& current, int first, Position row, u32 turn, int slice) const {
     if constexpr (!kValueIsKey) {
       const Vacancy stage = values.vacancy(turn);
-      const int column = slice * kValueColumns;
+      const int column = kSecondHalf + slice * kValueColumns;
       stage.wait();
       if (loads_by_boxes(values[turn], p.value, current, first, column, stage)) return;
       const bool exists = first + KeyGather::row() < current.key_end;

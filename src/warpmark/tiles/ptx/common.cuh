@@ -158,6 +158,13 @@ INLINE void arrive(u32 barrier) {
 #define MBARRIER_POLL "test_wait"
 #endif
 
+INLINE bool has_passed(u32 barrier, u32 parity) {
+  u32 has;
+  asm volatile("{ .reg .pred over; mbarrier.test_wait.parity.shared.b64 over, [%1], %2; selp.b32 %0, 1, 0, over; }"
+               : "=r"(has) : "r"(barrier), "r"(parity) : "memory");
+  return has;
+}
+
 // Returns once the barrier's phase of this parity is over.
 INLINE void wait_barrier(u32 barrier, u32 parity) {
   asm volatile("{ .reg .pred over;\n"

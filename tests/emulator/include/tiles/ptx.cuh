@@ -196,6 +196,7 @@ inline void store_matrices(u32 address, const u32* words) {
 }
 
 inline void init_barrier(u32 address, int arrivals) { barrier_at(address) = {0, u16(arrivals), u16(arrivals)}; }
+inline bool has_passed(u32 address, u32 parity) { return barrier_at(address).parity != parity; }
 inline void wait_barrier(u32 address, u32 parity) { sleep_while(barrier_at(address).parity, parity); }
 inline void arrive(u32 address) {
   Barrier& barrier = barrier_at(address);
