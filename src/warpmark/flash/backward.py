@@ -12,7 +12,7 @@ from warpmark.flash.tiling import PANEL
 from warpmark.flash.work import Attention, computing_warps, new_stashes
 from warpmark.runtime.compiler import Kernel, template_config
 from warpmark.runtime.device import Gpu
-from warpmark.runtime.params import Divisor, Int64, Struct, by_rows
+from warpmark.runtime.params import Divisor, Int64, Struct, by_rows, loaded
 from warpmark.runtime.plan import SCRATCH_ALLOWANCE_BYTES, Plan
 from warpmark.runtime.views import ITEM_BYTES, VECTOR_BYTES, View, divide_up
 
@@ -268,7 +268,7 @@ def _launch_pass(
         Kernel("flash", of.kernel, of.threads, of.shared_bytes, config, uses_tensor_cores=True),
         blocks,
         *(tuple(map(by_rows, side)) for side in (*sides, launch.results)),
-        *(by_rows(passed_on.kept_scores), attention.lse, passed_on.deltas, passed_on.normalisers, visits),
+        *(loaded(passed_on.kept_scores), attention.lse, passed_on.deltas, passed_on.normalisers, visits),
         *((stashes, arrivals, Divisor(shares.each), shares.first, slots), counters if tickets > blocks else None),
         *(1.0 if is_scaled else float(attention.scale), depth_slices, first_rope_slice, of.result_slices, leads_group),
     )

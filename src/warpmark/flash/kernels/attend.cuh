@@ -90,7 +90,7 @@ template <class Config> struct Attend : Attender<Config> {
         else add_values(weights, feed.values, block_turn);
         ++block_turn, key += kKeys;
       } while (key < this->key_end);
-      if constexpr (Config::kStashes) feed.items.release(item_turn);
+      if constexpr (Config::kStashes) feed.items.release(item_turn), __syncwarp();  // as in write_results
       else finish_item(item_turn, totals);
     }
   }

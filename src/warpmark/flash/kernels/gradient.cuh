@@ -185,7 +185,9 @@ template <class Config> struct Gradient {
       const Weights rounded(grad_scores);
       start_scoring(rounded);
       if constexpr (Config::kKeepsScores) {
-        if (!kSliced || visit.rows.value_slice == 0) visitor.keep(visit, place, rounded);
+        UNROLL for (int half = 0; half < 2; ++half) {
+          if (!kSliced || visit.rows.value_slice == 0) visitor.keep(visit, place, rounded, half);
+        }
       }
     }
     finish_block();

@@ -31,17 +31,8 @@ template <class Config> struct KeptGradient {
         [&](const Visit& visit, int first, const QueryRow& key, const QueryRow&) INLINE_LAMBDA {
           if (first == visit.stream.begin) seen_end = keys_seen(visit.rows, lane_index() % kRowBlocks * kTileRows);
           blocks.vacancy(turn).wait();
-          KEEP_ROLLED for (int block = 0; block < kRowBlocks; ++block) {
-            const int position = first + Gather::row(), first_packed = visit.rows.first_packed + block * kTileRows;
-            const bool is_kept = position < __shfl_sync(~0u, seen_end, block);
-            Gather::template load<kPanel>(blocks[turn], 0, block * kPanel,
-                                          only_if(is_kept, p.kept.row(p.visits.work, visit.rows, first_packed, position)));
-          }
-          KEEP_ROLLED for (int panel = 0; panel < kPanels; ++panel) {
-            const auto [part, column] = p.place_of(visit.rows.value_slice * kPanels + panel);
-            Gather::template load<kPanel>(blocks[turn], 0, kRows + panel * kPanel,
-                                          only_if(key.exists, p.streamed[part].from(key.at.moved(0, column))));
-          }
+          load_scores(visit.rows, first, seen_end);
+          load_keys(visit.rows.value_slice * kPanels, key);
           Gather::publish(blocks.vacancy(turn++));
         },
         [](const Visit&) INLINE_LAMBDA {});
@@ -72,6 +63,35 @@ template <class Config> struct KeptGradient {
   }
 
  private:
+  // TMA takes the blocks that were kept whole, a warp for each.
+  INLINE void load_scores(const Item& item, int first, int seen_end) const {
+    const auto place = [&](int block, int key) INLINE_LAMBDA {
+      return p.kept.place(p.visits.work, item, item.first_packed + block * kTileRows, key);
+    };
+    const bool is_whole = seen_end - first >= kTileRows;
+    const int own = uniform_warp_index();
+    if (__shfl_sync(~0u, is_whole, own) && ptx::is_elected()) {
+      load_boxes<kTileRows, kPanel>(blocks[turn].unswizzled(0, 0, own * kPanel), p.kept.blocks, place(own, first),
+                                    blocks.vacancy(turn).filled);
+    }
+    if (!__any_sync(~0u, !is_whole)) return;
+    KEEP_ROLLED for (int block = 0; block < kRowBlocks; ++block) {
+      const int key = first + Gather::row(), end = __shfl_sync(~0u, seen_end, block);
+      if (end - first < kTileRows)
+        Gather::template load<kPanel>(blocks[turn], 0, block * kPanel, only_if(key < end, p.kept.blocks.from(place(block, key))));
+    }
+  }
+
+  INLINE void load_keys(int first_panel, const QueryRow& key) const {
+    const auto row = [&](int panel) INLINE_LAMBDA {
+      const auto [part, column] = p.place_of(first_panel + panel);
+      return only_if(key.exists, p.streamed[part].from(key.at.moved(0, column)));
+    };
+    if (first_panel + kPanels <= p.first_rope_slice) return Gather::template load<kWidth>(blocks[turn], 0, kRows, row(0));
+    UNROLL for (int panel = 0; panel < kPanels; ++panel)
+      Gather::template load<kPanel>(blocks[turn], 0, kRows + panel * kPanel, row(panel));
+  }
+
   // A block's rows are sorted, so its last one sees most.
   INLINE int keys_seen(const Item& item, int first_row) const {
     if (first_row >= item.packed_count) return 0;

@@ -12,14 +12,13 @@ template <class Element> struct KeptScores {
   // The packed row of a column, and the other way round.
   static INLINE int reordered(int index) { return index & ~30 | (index & 6) << 2 | (index & 24) >> 2; }
 
-  // Keys outside the matrix are dropped.
-  template <class Work>
-  INLINE Region<Element> row(const Work& work, const Item& item, int first_packed, int key) const {
-    return blocks.from({work.first_row_block(item) + first_packed / kTileRows, item.key_head, key, 0});
+  template <class Work> static INLINE Position place(const Work& work, const Item& item, int first_packed, int key) {
+    return {work.first_row_block(item) + int(u32(first_packed) / kTileRows), item.key_head, key, 0};
   }
 
-  // Stores the upper or the lower of this thread's two keys.
-  template <class Format> static INLINE void keep(Region<Element> row, const Fragments<Format, kTileRows>& scores, int half) {
+  // Stores the upper or the lower of this thread's two keys, unless it lies outside the matrix.
+  template <class Format> INLINE void keep(Position at, const Fragments<Format, kTileRows>& scores, int half) const {
+    const Region<Element> row = blocks.from(at);
     if (row.rows <= 0) return;
     UNROLL for (int index = 0; index < 2; ++index) {
       const u32* words = &scores.words[0][8 * index + half];

@@ -139,9 +139,7 @@ template <class Config> struct LatentGradient {
       const u32 turn = strip_turn(2 * index + warpgroup);
       if constexpr (kKeyPass) start_product(grad_latent[index], weights, columns_of(mixing[turn]), true);
       start_product(grad_latent[index], grad_scores, columns_of(scoring[turn]), true);
-      if constexpr (Config::kKeepsScores) {
-        if (index == 0 && warpgroup == 0) visitor.keep(visit, place, grad_scores);
-      }
+      if (Config::kKeepsScores && index == warpgroup) visitor.keep(visit, place, grad_scores, index);
       finish_products(grad_latent[index]);
       release(turn);
     }

@@ -47,7 +47,7 @@ template <class Config, int kWarpgroups, int kFactStages> struct VisitFeed {
   using TileGather = RowGather<Element, Format, Config::kRows>;
   using BlockGather = RowGather<Element, Format, Config::kKeys>;
   static constexpr int kBlock = Config::kKeys, kVisitStages = 4;
-  static constexpr bool kKeyPass = Config::kKeyPass;
+  static constexpr bool kKeyPass = Config::kKeyPass, kKeepsScores = Config::kKeepsScores;
 
   // A float32 lse is too coarse for float32 weights. So the query pass goes first and finds what each row's
   // weights add up to, and both passes divide by that.

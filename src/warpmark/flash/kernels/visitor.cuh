@@ -23,6 +23,7 @@ template <class Feed> struct Visitor {
   // Of this thread's two rows in the query pass.
   float lse[2], delta[2];
   int visible_end[2];
+  int positions[2];  // of its two keys, in a key pass that keeps scores
 
   // Calls add_block(visit, place) for each block, and write_results(visit) after a tile's last.
   template <class AddBlock, class WriteResults> INLINE void run(AddBlock add_block, WriteResults write_results) {
@@ -33,6 +34,9 @@ template <class Feed> struct Visitor {
       const Span whole{uniform(visit.whole.begin), lesser(uniform(visit.whole.end), end)};
       if (remaining == 0) return;
       if (!kKeyPass) read_rows(visit);
+      if constexpr (Feed::kKeepsScores) {
+        UNROLL for (int half = 0; half < 2; ++half) positions[half] = feed.p.visits.position(visit, row_index(half));
+      }
       int first = uniform(visit.stream.begin);
       KEEP_ROLLED do {
         const bool needs_mask = first < whole.begin || first + Feed::kBlock > whole.end;
@@ -81,13 +85,11 @@ template <class Feed> struct Visitor {
     }
   }
 
-  template <class Weights> INLINE void keep(const Visit& visit, BlockPlace place, const Weights& grad_scores) const {
-    if (place.first >= visit.stream.end) return;
+  template <class Weights>
+  INLINE void keep(const Visit& visit, BlockPlace place, const Weights& grad_scores, int half) const {
     const auto& p = feed.p;
-    UNROLL for (int half = 0; half < 2; ++half) {
-      const int key = p.visits.position(visit, row_index(half));
-      p.kept.keep(p.kept.row(p.visits.work, visit.rows, place.first, key), grad_scores, half);
-    }
+    if (place.first < visit.stream.end)
+      p.kept.keep(p.kept.place(p.visits.work, visit.rows, place.first, positions[half]), grad_scores, half);
   }
 
   template <class Element, int kColumns>
