@@ -66,9 +66,9 @@ INLINE void multiply_slice(Accumulator<kColumns>& sums, const A& a, int a_part, 
     ptx::load_matrices<A::kTransposed>(a_words, a.matrix_address(a_part, warp_in_group() * 16, depth));
   }
   UNROLL for (int column = 0; column < kColumns; column += 16) {
-    ptx::load_matrices<B::kTransposed>(b_words, b.matrix_address(b_part, column, depth));
-    ptx::mma(typename B::Format::Number(), &sums.values[column / 2], a_words, b_words[0], b_words[2]);
-    ptx::mma(typename B::Format::Number(), &sums.values[column / 2 + 4], a_words, b_words[1], b_words[3]);
+    ptx::load_matrices<B::kTransposed>(b_words, b.template matrix_address<true>(b_part, column, depth));
+    ptx::mma(typename B::Format::Number(), &sums.values[column / 2], a_words, b_words[0], b_words[1]);
+    ptx::mma(typename B::Format::Number(), &sums.values[column / 2 + 4], a_words, b_words[2], b_words[3]);
   }
 }
 

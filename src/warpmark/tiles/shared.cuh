@@ -162,8 +162,10 @@ template <class Tile, bool kTransposed_> struct Operand {
   INLINE Operand from(int vector) const { return {tile, first + vector}; }
 
   // What this lane gives ldmatrix or stmatrix for 16 vectors from `vector` on, 16 deep from `depth` on.
-  INLINE u32 matrix_address(int part, int vector, int depth) const {
-    const u32 lane = lane_index(), across = first + vector + (lane & 8), along = depth + lane / 16 * 8;
+  // A second operand takes the two deep halves of 8 vectors in neighbouring registers.
+  template <bool kIsSecond = false> INLINE u32 matrix_address(int part, int vector, int depth) const {
+    const u32 lane = lane_index(), quick = lane & 8, slow = lane / 16 * 8;
+    const u32 across = first + vector + (kIsSecond ? slow : quick), along = depth + (kIsSecond ? quick : slow);
     return kTransposed ? tile.at(part, along + lane % 8, across) : tile.at(part, across + lane % 8, along);
   }
 };

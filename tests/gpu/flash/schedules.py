@@ -42,6 +42,9 @@ MLA_512, MLA_DECODE_512 = (problem.but(heads=16, key_width=512, rope_width=64) f
 # Each entry needs a kernel variant of its own.
 WIDE = {
     "dense_128": DENSE_128,
+    "dense_72_80": DENSE.but(key_width=72, value_width=80),
+    "dense_80_float32": DENSE.but(key_width=80, value_width=72, dtype="float32"),
+    "paged_112_160": PREFILL.but(key_width=112, value_width=160, dtype="float16"),
     "dense_128_float32": DENSE_128.but(dtype="float32"),
     "dense_192_128": DENSE.but(key_width=192, value_width=128, dtype="float16"),
     "dense_256": DENSE.but(key_width=256, value_width=256),

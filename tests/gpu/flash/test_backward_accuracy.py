@@ -14,7 +14,7 @@ from tests.gpu.flash.backward_calls import (
     for_backward,
 )
 from tests.gpu.flash.calls import check_each, on_device
-from tests.gpu.flash.schedules import DENSE, MLA, PREFILL, QUEUED, each_operation, with_key_ranges
+from tests.gpu.flash.schedules import DENSE, MLA, MLA_512, PREFILL, QUEUED, WIDE, each_operation, with_key_ranges
 from tests.gpu.transfers import download
 
 pytestmark = on_both_paths
@@ -53,6 +53,21 @@ def test_every_schedule_causal_or_not(schedules, dtype):
         check_backward(for_backward(inputs, with_lse=not causal))
 
     check_each(check, [(name, causal) for name in schedules for causal in (True, False)])
+
+
+# Wide heads keep the scores' gradient or stash their sums, and these sizes share their tiles too.
+WIDE_SCHEDULES = {
+    "kept_192": WIDE["dense_192_128"].but(heads=4, rows=1500, length=1501, key_range=((100, 1400), (0, 333))),
+    "kept_sliced": WIDE["dense_257_65"].but(batch=1, rows=5, length=4000, causal=False),
+    "kept_mla": MLA_512.but(lengths=(900, 0, 333), rows=(70, 2, 9), shared_pages=3, shuffled_rows=True),
+    "stashed_many_keys": WIDE["dense_256_float32"].but(batch=1, rows=5, length=3000),
+    "stashed_many_rows": WIDE["dense_256_float32"].but(batch=1, rows=900, length=70, causal=False),
+}
+
+
+@each("problem", WIDE_SCHEDULES)
+def test_wide_schedules(problem):
+    check_both_passes(problem)
 
 
 @each_operation

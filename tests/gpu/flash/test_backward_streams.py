@@ -20,7 +20,7 @@ from tests.gpu.flash.concurrency import (
     kernels_loaded_by_a_hundred_sizes,
     three_inputs_on_one_plan,
 )
-from tests.gpu.flash.schedules import MLA, PREFILL, QUEUED, RANGED
+from tests.gpu.flash.schedules import MLA, MLA_512, PREFILL, QUEUED, RANGED
 from tests.gpu.foreign import as_tensors, download_tensors
 from tests.gpu.gate import call_while_inputs_are_pending
 from tests.gpu.processes import in_new_process
@@ -38,9 +38,11 @@ CONTENDED = {
     "dense_square": Dense(heads=8, key_heads=2, rows=700, length=700, dtype="float32"),
     "dense_many_keys": Dense(rows=70, length=19000, dtype="float32"),
     "dense_bfloat16": QUEUED["dense_queued"].but(batch=20, length=300),
+    "dense_few_keys_bfloat16": Dense(heads=8, rows=700, length=70, causal=False),
+    "mla_512": MLA_512.but(lengths=(600, 3), rows=(90, 1)),
     "shared_prefix": Paged(heads=4, key_heads=2, lengths=(600,) * 32, rows=20, shared_pages=32, dtype="float32"),
 }
-# A few choices of tile, with the kernels for the rows' sums and for the unseen slots.
+# A few choices of tile, with the kernel that prepares.
 MOST_VARIANTS = 6
 
 each_problem = each("problem", PROBLEMS)
@@ -78,6 +80,19 @@ def test_threads_that_share_their_arrays_and_plans(has_own_stream):
 @each("problem", PROBLEMS | CONTENDED)
 def test_fifty_runs_beside_a_busy_stream_give_the_same_bits(problem, stream):
     check_fifty_runs_beside_a_busy_stream(backward, for_backward(make_inputs(problem)))
+
+
+def test_passes_that_run_side_by_side_see_their_own_call_and_end_before_the_next():
+    """The calls share their scratch, and each gradient is copied as soon as the stream allows."""
+    problem = Dense(heads=8, rows=900, length=300)
+    inputs = [for_backward(make_inputs(problem, seed), seed=seed) for seed in range(2)]
+    expected, arrays = [run_backward(own) for own in inputs], [on_device(own) for own in inputs]
+    with cp.cuda.using_allocator(cp.get_default_memory_pool().malloc):  # no poisoning between the calls
+        runs = [{name: wm.relu(grad) for name, grad in backward(arrays[turn % 2]).items()} for turn in range(40)]
+    for turn, grads in enumerate(runs):
+        assert_same_bits(
+            download(grads), {name: grad.clip(0).astype(grad.dtype) for name, grad in expected[turn % 2].items()}
+        )
 
 
 def gradient_digests():
