@@ -24,6 +24,7 @@ from tests.gpu.flash.schedules import MLA, MLA_512, PREFILL, QUEUED, RANGED
 from tests.gpu.foreign import as_tensors, download_tensors
 from tests.gpu.gate import call_while_inputs_are_pending
 from tests.gpu.processes import in_new_process
+from tests.gpu.transfers import download
 
 pytestmark = on_both_paths
 
