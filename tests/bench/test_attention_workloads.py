@@ -34,7 +34,7 @@ def test_a_paged_case_costs_what_its_plan_asks_for(case):
 def test_a_variant_has_the_work_of_its_plain_case(name):
     cost, plain = (BY_NAME[case].cost("forward") for case in (name, name.partition("_")[0]))
     assert cost.tensor_flops == plain.tensor_flops
-    assert cost.bytes_moved == pytest.approx(plain.bytes_moved, rel=0.01)
+    assert cost.bytes_moved == plain.bytes_moved
 
 
 def test_the_uneven_batch_is_very_uneven():

@@ -3,9 +3,8 @@
 from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
-from warpmark.flash.backward import Gradients
 from warpmark.flash.problem import checked_dense, checked_paged, pages_by_head, rows_by_head, with_axes
-from warpmark.flash.work import Attention
+from warpmark.flash.work import Attention, Gradients
 from warpmark.runtime.checks import gradient_results, require, required
 from warpmark.runtime.views import View
 

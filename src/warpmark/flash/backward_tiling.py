@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from warpmark.flash.shares import ShareCosts
 from warpmark.flash.tiling import PANEL, fitted, operand_bytes
+from warpmark.flash.work import Attention, Widths
 from warpmark.runtime.device import HOPPER_SHARED_BYTES, SMALL_BYTES, Gpu
 from warpmark.runtime.views import divide_up, round_up
 
@@ -48,29 +49,9 @@ class Pass(NamedTuple):
         return 1 if self.stashes else self.result_slices
 
 
-class Widths(NamedTuple):
-    scores: int
-    rope: int
-    values: int
-
-    def slices(self, size: int) -> tuple[int, int]:
-        """How many of this size cover the scores' depth with its rope part, and how many both factors."""
-        score_slices = divide_up(self.scores, size) + divide_up(self.rope, size)
-        return score_slices, max(score_slices, divide_up(self.values, size))
-
-
 def normalises(dtype: str) -> bool:
     """Whether the key pass needs the query pass to add up each row's weights first."""
     return dtype == "float32"
-
-
-def least_kept_scores(gpu: Gpu, dtype: str, widths: Widths) -> int | None:
-    """From how many scores on it pays to keep their gradient, if ever."""
-    depth = max(widths.scores, widths.values)
-    if not gpu.is_hopper or dtype == "float32" or depth <= 128:
-        return None  # a narrow head's score is formed about as fast as it is written and read back
-    # Passes that keep scores cannot overlap, which costs more than a short query pass saves.
-    return gpu.multiprocessors << 17 if depth <= 256 else 1
 
 
 def _choose_tiling(gpu: Gpu, dtype: str, depth: int, has_rope: bool, is_key_pass: bool) -> PassTiling:
@@ -95,13 +76,13 @@ def _choose_tiling(gpu: Gpu, dtype: str, depth: int, has_rope: bool, is_key_pass
 
 
 @lru_cache(maxsize=256)
-def choose_pass(gpu: Gpu, dtype: str, widths: Widths, is_key_pass: bool, keeps_scores: bool) -> Pass:
+def _choose_pass(gpu: Gpu, dtype: str, widths: Widths, is_key_pass: bool, keeps_scores: bool) -> Pass:
     depth, is_float32 = fitted(max(widths.scores, widths.values)), dtype == "float32"
     # On Hopper the query pass fills the key pass's gaps, unless one waits for the other.
     has_company = gpu.is_hopper and is_key_pass and not normalises(dtype) and not keeps_scores
     costs = ShareCosts(1.75 if has_company else 1, 0.4 if is_float32 else 1.2)
     if keeps_scores and not is_key_pass:
-        all_panels = widths.slices(PANEL)[0]
+        all_panels = widths.slices(PANEL).scores
         panels = min((3, 2), key=lambda count: round_up(all_panels, count))
         tiling = PassTiling(256, 64, PANEL, True, 0, 4, panels)
         return Pass("kept_gradient", tiling, False, divide_up(all_panels, panels), 2 * panels * PANEL, costs)
@@ -110,9 +91,16 @@ def choose_pass(gpu: Gpu, dtype: str, widths: Widths, is_key_pass: bool, keeps_s
         return Pass("latent_gradient", tiling, is_key_pass, 1, _LATENT // 2 + PANEL, costs._replace(stash=0.5))
 
     tiling = _choose_tiling(gpu, dtype, depth, widths.rope > 0, is_key_pass)
-    slices, stashes = widths.slices(tiling.depth)[is_key_pass], tiling.sliced and is_float32
+    counts, stashes = widths.slices(tiling.depth), tiling.sliced and is_float32
+    slices = counts.both if is_key_pass else counts.scores
     splits_results = is_key_pass and tiling.depth > (96 if is_float32 else 128)
     columns = (1 + (is_key_pass and not splits_results)) * round_up(tiling.depth, PANEL) * (slices if stashes else 1)
-    costs = costs._replace(company=costs.company + splits_results * gpu.is_hopper * 0.75)
+    costs = ShareCosts(costs.company + splits_results * gpu.is_hopper * 0.75, costs.stash / min(counts.both, 3))
     sizes = _WEIGHT_SUM_COLUMNS + columns, costs, 128 + 2 * tiling.rows, tiling.shared_bytes(dtype)
     return Pass("gradient", tiling, is_key_pass, slices, *sizes, stashes, splits_results)
+
+
+def choose_passes(gpu: Gpu, attention: Attention, keeps_scores: bool) -> tuple[Pass, Pass]:
+    """The query pass and the key pass."""
+    problem = gpu, attention.query.dtype, attention.widths
+    return _choose_pass(*problem, False, keeps_scores), _choose_pass(*problem, True, keeps_scores)

@@ -42,12 +42,12 @@ def _scale(scale: float) -> Struct:
     return float(sign), float(magnitude), magnitude * log2(e)
 
 
-def _pieces(tiles: int, blocks: int, multiprocessors: int) -> int:
+def _pieces(tiles: int, blocks: int, block_cost: int, multiprocessors: int) -> int:
     """Into how many pieces to cut the last `tiles` tiles, of `blocks` blocks each, which do not fill the GPU."""
 
     def time(pieces: int) -> float:
         rounds = divide_up(tiles * pieces, multiprocessors)
-        return rounds * (divide_up(blocks, pieces) + ITEM_COST) + (pieces > 1) * MERGE_COST
+        return rounds * (divide_up(blocks, pieces) * block_cost + ITEM_COST) + (pieces > 1) * MERGE_COST
 
     return min(range(1, min(_MOST_PIECES, 4 * multiprocessors // tiles) + 1), key=time) if tiles else 1
 
@@ -55,19 +55,17 @@ def _pieces(tiles: int, blocks: int, multiprocessors: int) -> int:
 def dense(plan: Plan, attention: Attention, key_range: View | None) -> None:
     if not attention.lse.nbytes:
         return
-    (batch, key_heads, key_length, value_depth), (query_length, depth) = (
-        attention.value.shape,
-        attention.query.shape[2:],
-    )
+    (batch, key_heads, key_length, _), query_length = attention.value.shape, attention.query.shape[2]
     multiprocessors = plan.gpu.multiprocessors
-    tiling = choose_tiling(plan.gpu, attention.query.dtype, depth, 0, value_depth, attention.packed_rows)
+    tiling = choose_tiling(plan.gpu, attention.query.dtype, attention.widths, attention.packed_rows)
     tiles = divide_up(attention.packed_rows, tiling.rows)
     all_tiles = batch * key_heads * tiling.value_slices * tiles
 
     # A causal launch that fills the GPU already ends on its lightest tiles.
     ends_light = attention.causal and 2 * query_length > key_length and all_tiles > multiprocessors
     split_tiles = 0 if ends_light else all_tiles % multiprocessors
-    pieces = _pieces(split_tiles, divide_up(key_length, tiling.keys), multiprocessors)
+    block_cost = attention.widths.slices(tiling.depth).scores
+    pieces = _pieces(split_tiles, divide_up(key_length, tiling.keys), block_cost, multiprocessors)
     split_tiles *= pieces > 1
     params, tickets = attention.dense_work(key_range, tiling.value_slices, tiles, split_tiles, pieces)
     _launch(
@@ -107,13 +105,14 @@ def _launch(plan: Plan, attention: Attention, tiling: Tiling, work: _Work) -> No
 
     uses_boxes = not work.is_paged and dtype != "float32" and attention.key.nbytes and attention.value.nbytes
     key, value = map(loaded if uses_boxes else by_rows, (attention.key, attention.value))
+    slices = attention.widths.slices(tiling.depth)
     blocks = min(work.tickets, plan.gpu.multiprocessors)
     stashes = new_stashes(plan, blocks * (tiling.stashed_slices > 1), tiling.threads, tiling.value_columns)
     plan.launch(
         _attend_kernel(dtype, tiling, work.is_paged),
         blocks,
         *(by_rows(attention.query), by_rows(attention.query_rope), key, by_rows(attention.key_rope), value),
-        *(results, work.params, queue, stashes, scale, *attention.depth_slices(tiling.depth), tiling.stashed_slices),
+        *(results, work.params, queue, stashes, scale, slices.scores, slices.first_rope, tiling.stashed_slices),
     )
 
     row_vectors = tiling.value_columns * ITEM_BYTES[dtype] // VECTOR_BYTES

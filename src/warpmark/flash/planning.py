@@ -52,7 +52,7 @@ class PagedProblem:
 
     def _choose_schedule(self, sequence_rows: int) -> tuple[Tiling, Geometry]:
         packed_rows = max(sequence_rows, 1) * self._group
-        tiling = choose_tiling(self._gpu, self.rows.dtype, *self._attention.depths, packed_rows)
+        tiling = choose_tiling(self._gpu, self.rows.dtype, self._attention.widths, packed_rows)
         copies, multiprocessors = self._key_heads * tiling.value_slices, self._gpu.multiprocessors
         return tiling, Geometry(tiling.rows, tiling.keys, self._group, copies, multiprocessors, self._attention.causal)
 

@@ -50,7 +50,7 @@ def choose_shares(blocks: np.ndarray, copies: int, multiprocessors: int, costs: 
         return best
     first = int(np.argmax(finish > TOLERANCE * even_time)) // copies
     late, room = blocks[first:], min(most_slots(copies, multiprocessors), _MOST_SLOTS // copies)
-    for each in _COUNTS[: np.searchsorted(_COUNTS, min(late.max() // 2, room), "right")]:
+    for each in _COUNTS[: np.searchsorted(_COUNTS, min(late.max(), room), "right")]:
         ends = {int(np.flatnonzero(late * each * part > late.max())[-1]) + 1 for part in (1, 4)}
         for shares in sorted({Shares(first, min(end, room // each), each) for end in ends}):
             if (own_time := time(shares)) < best_time:

@@ -5,6 +5,7 @@ from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
 
+from warpmark.flash.work import Widths
 from warpmark.runtime.device import SMALL_BYTES, Gpu
 from warpmark.runtime.views import divide_up, round_up
 
@@ -23,7 +24,7 @@ def fitted(size: int) -> int:
 
 
 class Tiling(NamedTuple):
-    """The template parameters of kernels/attend.cuh."""
+    """The template parameters of kernels/attender.cuh."""
 
     rows: int
     keys: int
@@ -103,7 +104,9 @@ def _choose(gpu: Gpu, dtype: str, depth: int, rope_depth: int, value_depth: int,
     return tiling
 
 
-def choose_tiling(gpu: Gpu, dtype: str, depth: int, rope_depth: int, value_depth: int, sequence_rows: int) -> Tiling:
+def choose_tiling(gpu: Gpu, dtype: str, widths: Widths, sequence_rows: int) -> Tiling:
     """`sequence_rows` is the most packed rows of one sequence. Any value gives right results."""
-    depth, value_depth = (round_up(size, PANEL) if rope_depth else fitted(size) for size in (depth, value_depth))
-    return _choose(gpu, dtype, depth, round_up(rope_depth, PANEL), value_depth, sequence_rows > PANEL)
+    depth, rope_depth, value_depth = (
+        round_up(size, PANEL) if widths.rope else size and fitted(size) for size in widths
+    )
+    return _choose(gpu, dtype, depth, rope_depth, value_depth, sequence_rows > PANEL)

@@ -1,6 +1,6 @@
-"""The parameters of kernels/work.cuh, which the forward and the backward pass share."""
+"""A call's arrays, and the parameters of kernels/work.cuh, which the forward and the backward pass share."""
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 import numpy as np
 
@@ -10,6 +10,25 @@ from warpmark.runtime.views import ITEM_BYTES, View, divide_up
 
 _SECTION_BYTES = 10 << 20  # of keys and values, that stay in L2 together
 _WARP_ROWS = 16
+_NO_SLICE = 1 << 20
+
+
+class Slices(NamedTuple):
+    """How many slices of one size cover the scores' depth with its rope part, and how many both that and the values."""
+
+    scores: int
+    both: int
+    first_rope: int
+
+
+class Widths(NamedTuple):
+    scores: int
+    rope: int
+    values: int
+
+    def slices(self, size: int) -> Slices:
+        plain, rope = divide_up(self.scores, size), divide_up(self.rope, size)
+        return Slices(plain + rope, max(plain + rope, divide_up(self.values, size)), plain if rope else _NO_SLICE)
 
 
 class Attention(NamedTuple):
@@ -34,14 +53,8 @@ class Attention(NamedTuple):
         return self.query.shape[2] * self.group
 
     @property
-    def depths(self) -> tuple[int, int, int]:
-        """Those of the query, its rope and the value."""
-        return self.query.shape[3], self.query_rope.shape[3] if self.query_rope else 0, self.value.shape[3]
-
-    def depth_slices(self, size: int) -> tuple[int, int]:
-        """Into how many slices of this size the scores' depth falls, and the first one of MLA's rope part."""
-        first_rope = max(1, divide_up(self.query.shape[3], size))
-        return first_rope + (divide_up(self.query_rope.shape[3], size) if self.query_rope else 0), first_rope
+    def widths(self) -> Widths:
+        return Widths(self.query.shape[3], self.query_rope.shape[3] if self.query_rope else 0, self.value.shape[3])
 
     def _heads(self, slices: int) -> Struct:
         return tuple(map(Divisor, (self.group, self.key.shape[1], slices)))
@@ -78,6 +91,31 @@ class Attention(NamedTuple):
     ) -> Struct:
         page_size = Divisor(self.key.shape[2])
         return self._heads(slices), tables, rows, items, merges, page_size, self.query.shape[2], self.causal
+
+
+class Gradients(NamedTuple):
+    """The two gradients that come in, and the buffers of those that are wanted. MLA has no `value`."""
+
+    output: View
+    lse: View | None
+    query: View | None
+    query_rope: View | None
+    key: View | None
+    key_rope: View | None
+    value: View | None
+
+    @property
+    def needs_queries(self) -> bool:
+        return bool(self.query or self.query_rope)
+
+    @property
+    def needs_keys(self) -> bool:
+        """Their factor of the scores, not the values."""
+        return bool(self.key or self.key_rope)
+
+
+def has_elements(view: View | None) -> TypeGuard[View]:
+    return view is not None and view.nbytes > 0
 
 
 def computing_warps(threads: int) -> int:

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from math import prod
 from typing import Any, ClassVar
 
 import numpy as np
@@ -58,6 +59,13 @@ class PagedCase(SoftmaxCase):
             "latent_cache": (*slots, self.width),
             "rope_cache": (*slots, self.rope_width),
         }
+
+    @property
+    def elements_read(self) -> int:
+        """Of the caches, only the slots that hold a token."""
+        tokens = sum(self.lengths) - (len(self.lengths) - 1) * self.shared_pages * self.page_size
+        shapes = self.input_shapes.items()
+        return sum(tokens * prod(shape[2:]) if name.endswith("cache") else prod(shape) for name, shape in shapes)
 
     @property
     def forward_flops(self) -> int:

@@ -47,6 +47,10 @@ class SoftmaxCase(Workload):
         """The reference's other arguments."""
 
     @property
+    def elements_read(self) -> int:
+        return sum(map(prod, self.input_shapes.values()))
+
+    @property
     def has_backward(self) -> bool:
         return self.passes != ("forward",)
 
@@ -114,11 +118,11 @@ class SoftmaxCase(Workload):
         return self.reference(inputs | {"plain": True})
 
     def cost(self, pass_name: str) -> Cost:
-        size = {name: prod(shape) * np.dtype(TYPES[self.dtype]).itemsize for name, shape in self.input_shapes.items()}
+        item_bytes = np.dtype(TYPES[self.dtype]).itemsize
+        size = {name: prod(shape) * item_bytes for name, shape in self.input_shapes.items()}
         lse_bytes = 4 * prod(self.input_shapes["query"]) // self.width
-        forward_bytes = (
-            sum(size.values()) + size["query"] + lse_bytes
-        )  # the output is taken to be as large as the query
+        # The output is taken to be as large as the query.
+        forward_bytes = self.elements_read * item_bytes + size["query"] + lse_bytes
         # Backward, all that is read again with the output's gradient, and each needed gradient is written.
         backward_bytes = forward_bytes + size["query"] + sum(size[name] for name in self.need or size)
         backward_products = 5 if "query" in (self.need or size) else 4
