@@ -30,7 +30,7 @@ KERNELS = {
         "prepare_gradients",
     ],
     "product": ["native_product", "split_product", "direct_product", "sum_pieces"],
-    "elementwise": ["map"],
+    "elementwise": ["map", "map_squares"],
 }
 FIELDS = ("registers", "spill_bytes", "shared_bytes")
 

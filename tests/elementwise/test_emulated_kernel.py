@@ -13,10 +13,12 @@ from warpmark.runtime.device import Gpu
 pytestmark = pytest.mark.skipif(not shutil.which("g++"), reason="the emulator needs g++")
 
 
-def apply(function, *inputs, **more):
+def apply(function, *inputs, kernel="map", **more):
     arrays = dict(zip("xy", inputs, strict=False))
     views = {name: view_of(name, array) for name, array in (arrays | more).items()}
-    return execute(plan_map(Gpu("sm_90a", 132), views, function.title(), tuple(arrays)), arrays | more, {})[0]
+    plan = plan_map(Gpu("sm_90a", 2), views, function.title(), tuple(arrays))
+    assert all(launch.kernel.name == kernel for launch in plan.launches)
+    return execute(plan, arrays | more, {})[0]
 
 
 def normal(*shape, dtype=np.float16):
@@ -45,11 +47,19 @@ def test_extreme_values(function, expected):
         pytest.param(normal(5, 3, 40), normal(40), id="row"),
         pytest.param(normal(5, 3, 40), normal(3, 1), id="column"),
         pytest.param(normal(70, 33).T[::-1], normal(70), id="strided"),
+        pytest.param(normal(101, 77), normal(77), id="several elements to a thread"),
         pytest.param(normal((1 << 20) + 3), normal((1 << 20) + 3), id="ragged end"),
     ],
 )
 def test_broadcasting(x, y):
     np.testing.assert_array_equal(apply("multiply", x, y), x * y, strict=True)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_arrays_that_run_along_different_axes(dtype):
+    x, y = normal(70, 3, 2, 131, dtype=dtype).T, normal(131, 2, 3, 70, dtype=dtype)
+    np.testing.assert_array_equal(apply("multiply", x, y, kernel="map_squares"), x * y)
+    np.testing.assert_array_equal(apply("relu", x[::-1], kernel="map_squares", out=y), np.maximum(x[::-1], 0))
 
 
 def test_in_place_on_a_transposed_slice():

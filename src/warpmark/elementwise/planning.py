@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from math import prod
 
-from warpmark.runtime.broadcast import broadcast_shape, broadcast_to, merge_axes
+from warpmark.runtime.broadcast import as_matrices, broadcast_shape, broadcast_to, merge_axes
 from warpmark.runtime.checks import MAX_EXTENT, require_float, require_type, required, result
 from warpmark.runtime.compiler import Kernel, template_config
 from warpmark.runtime.device import Gpu
@@ -12,7 +12,11 @@ from warpmark.runtime.plan import Plan
 from warpmark.runtime.views import ITEM_BYTES, VECTOR_BYTES, View, divide_up
 
 _THREADS = 256
-_ELEMENTS_PER_THREAD = 8  # without vectors
+_ELEMENTS_PER_THREAD = 8  # without vectors, where one each would take over a wave of blocks
+_RESIDENT_THREADS = 2048
+_SQUARE_SIDE = 64
+_SQUARE_BYTES = 4 * _SQUARE_SIDE * (_SQUARE_SIDE + 1)
+_NARROWEST_SQUARE = 24
 _WORTH_TWO_LAUNCHES = 1 << 20  # elements
 
 
@@ -55,20 +59,49 @@ def _plan_launches(plan: Plan, function: str, views: list[View]) -> None:
     shape, width = views[0].shape, VECTOR_BYTES // ITEM_BYTES[views[0].dtype]
     if max(shape[1:], default=0) > MAX_EXTENT:
         raise ValueError(f"the arrays have an inner dimension of {max(shape[1:]):,}; expected at most {MAX_EXTENT:,}")
-    last, whole = len(shape) - 1, shape[-1] // width * width
+    last, whole, crossing = len(shape) - 1, shape[-1] // width * width, _crossing_axis(views)
     vectors = [view.sliced(last, 0, whole) for view in views]
     has_vectors = whole > 0 and all(view.has_vectors or view.strides[-1] == 0 for view in vectors)
-    if not has_vectors or (whole < shape[-1] and prod(shape) < _WORTH_TWO_LAUNCHES):
+    if crossing is not None and not _fits_one_wave(plan, prod(shape)):
+        _launch_squares(plan, function, views, crossing)
+    elif not has_vectors or (whole < shape[-1] and prod(shape) < _WORTH_TWO_LAUNCHES):
         _launch(plan, function, views, 1)
     else:
         _launch(plan, function, vectors, width)
         _launch(plan, function, [view.sliced(last, whole, shape[-1]) for view in views], 1)
 
 
+def _fits_one_wave(plan: Plan, threads: int) -> bool:
+    return threads <= _RESIDENT_THREADS * plan.gpu.multiprocessors
+
+
+def _crossing_axis(views: list[View]) -> int | None:
+    """An axis along which an input runs in memory, unlike the result, if squares across the two suit the arrays."""
+    shape = views[0].shape
+    if len(shape) > 4 or max(shape) > MAX_EXTENT:
+        return None
+    for view in views[1:]:
+        axis = next((axis for axis in reversed(_memory_order(view)) if view.strides[axis]), -1)
+        if abs(view.strides[axis]) < abs(view.strides[-1]) and min(shape[axis], shape[-1]) >= _NARROWEST_SQUARE:
+            return axis
+    return None
+
+
+def _launch_squares(plan: Plan, function: str, views: list[View], row_axis: int) -> None:
+    *outer, last = (axis for axis in range(len(views[0].shape)) if axis != row_axis)
+    out, *inputs = (as_matrices(view, (*outer, row_axis, last)) for view in views)
+    batches, heads, rows, columns = out.shape
+    extents = divide_up(columns, _SQUARE_SIDE), divide_up(rows, _SQUARE_SIDE), heads
+    config = template_config(element=out.dtype, function=function, inputs=len(inputs))
+    kernel = Kernel("elementwise", "map_squares", _THREADS, len(inputs) * _SQUARE_BYTES, config)
+    plan.launch(kernel, batches * prod(extents), out, *inputs, *map(Divisor, extents))
+
+
 def _launch(plan: Plan, function: str, views: list[View], width: int) -> None:
     out, *inputs = views
     extents = (out.shape[-1] // width, *out.shape[-2::-1])
-    packets, per_thread = prod(extents), 1 if width > 1 else _ELEMENTS_PER_THREAD
+    packets = prod(extents)
+    per_thread = 1 if width > 1 or _fits_one_wave(plan, packets) else _ELEMENTS_PER_THREAD
     config = template_config(
         element=out.dtype,
         function=function,

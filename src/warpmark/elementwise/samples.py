@@ -1,4 +1,4 @@
-"""Problems that between them reach this family's kernel with vectors and with single elements."""
+"""Problems that between them reach this family's kernels: by vectors, by single elements and by squares."""
 
 from collections.abc import Iterator
 
@@ -12,3 +12,4 @@ def sample_plans(gpu: Gpu, dtype: str) -> Iterator[Plan]:
     x, y = View.contiguous("x", dtype, (4096, 1001)), View.contiguous("y", dtype, (1001,))
     yield plan_map(gpu, {"x": x}, "Tanh", ("x",))
     yield plan_map(gpu, {"x": x, "y": y}, "Multiply", ("x", "y"))
+    yield plan_map(gpu, {"x": x, "y": x._replace(buffer="y", strides=(1, 4096))}, "Add", ("x", "y"))

@@ -19,6 +19,15 @@ def broadcast_to(view: View, shape: tuple[int, ...]) -> View:
     return view._replace(shape=shape, strides=(0,) * (len(shape) - len(view.shape)) + view.steps)
 
 
+def as_matrices(view: View, axes: Sequence[int]) -> View:
+    """The four-dimensional view along up to four axes, the last two of which give its rows and columns."""
+    padding = 4 - len(axes)
+    return view._replace(
+        shape=(1,) * padding + tuple(view.shape[axis] for axis in axes),
+        strides=(0,) * padding + tuple(view.strides[axis] for axis in axes),
+    )
+
+
 def merge_axes(views: Sequence[View], axes: Sequence[int], first_is_unlimited: bool = False) -> list[View]:
     """Views of one shape along `axes` alone, in that order, with neighbours joined where every view allows it.
 

@@ -29,6 +29,7 @@ template <class T> INLINE constexpr T greater(T a, T b) { return a < b ? b : a; 
 INLINE constexpr int divide_up(int count, int size) { return (count + size - 1) / size; }
 
 constexpr int kLargestInt = 0x7fffffff;
+constexpr float kLargestFloat = 0x1.fffffep127f;
 constexpr int kWarpgroupWarps = 4;
 constexpr int kWarpgroupThreads = 128;
 

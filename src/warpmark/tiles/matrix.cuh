@@ -55,6 +55,11 @@ template <class Element> struct alignas(16) Vector {
   }
 };
 
+template <class Element> INLINE void write_rounded(Element* target, float value) {
+  if constexpr (kSame<Element, float>) *target = value;
+  else target->bits = ptx::pack<Element>(value, 0.f);
+}
+
 // What lies below and to the right of a position. Reads past its edges give zeros, and writes there are dropped.
 template <class Element> struct Region {
   using Bits = typename Choose<sizeof(Element) == 4, u32, u16>::Type;
@@ -68,6 +73,7 @@ template <class Element> struct Region {
   INLINE bool holds(int row, int column) const { return row < rows && column < columns; }
   INLINE Element* at(int row, int column) const { return corner + row * row_stride + column * column_stride; }
   INLINE float read(int row, int column) const { return holds(row, column) ? widen(*at(row, column)) : 0.f; }
+  INLINE Region transposed() const { return {corner, column_stride, row_stride, columns, rows, false}; }
 
   // Reads a vector from each of kCount rows, with all loads in flight together.
   template <int kCount> INLINE void read_vectors(Vector<Element> (&vectors)[kCount], int row_step) const {

@@ -72,6 +72,18 @@ def test_views_of_operands_and_results(dtype):
         check_sum_inside_poison(layout(x), layout(y), layout)
 
 
+@each_width
+@pytest.mark.usefixtures("unpooled_memory")
+def test_large_arrays_that_run_along_different_axes(dtype):
+    x, y = (normal((2, 3, 301, 203), dtype, seed) for seed in range(2))
+    check("add", x.mT.copy().mT, y)
+    check_sum_inside_poison(fenced(x), fenced(y), layouts.transposed_rows)
+    check_sum_inside_poison(layouts.transposed_rows(x), y[0, 0, 0])
+    target = Mirror(fenced(x))
+    wm.add(target.device, on_device(layouts.transposed_rows(y)), out=target.device)
+    assert_right("add", target.read_inside_poison(), x, y)
+
+
 def test_axes_in_any_order():
     random = np.random.default_rng(0)
     x, y = normal((2, 3, 4, 5, 3, 8)), normal((2, 3, 4, 5, 3, 8), seed=1)

@@ -2,16 +2,8 @@
 // axis, or single elements where the layout has none.
 #pragma once
 
-#include "tiles/activation.cuh"
+#include "elementwise/kernels/functions.cuh"
 #include "tiles/matrix.cuh"
-
-struct Add {
-  template <class Element> static INLINE float of(float x, float y) { return x + y; }
-};
-
-struct Multiply {
-  template <class Element> static INLINE float of(float x, float y) { return x * y; }
-};
 
 template <class Config> struct Map {
   using Element = typename Config::Element;
@@ -70,10 +62,8 @@ template <class Config> struct Map {
 
   static INLINE Packet apply(const Packet (&inputs)[kInputs]) {
     float values[Packet::kWidth] = {};
-    UNROLL for (int i = 0; i < kWidth; ++i) {
-      if constexpr (kInputs == 1) values[i] = Config::Function::template of<Element>(inputs[0][i]);
-      else values[i] = Config::Function::template of<Element>(inputs[0][i], inputs[1][i]);
-    }
+    UNROLL for (int i = 0; i < kWidth; ++i)
+      values[i] = evaluate<Config>([&](int input) INLINE_LAMBDA { return inputs[input][i]; });
     return Packet::rounded(values);
   }
 };
