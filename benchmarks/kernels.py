@@ -29,7 +29,15 @@ KERNELS = {
         "kept_gradient",
         "prepare_gradients",
     ],
-    "product": ["native_product", "split_product", "direct_product", "sum_pieces"],
+    "product": [
+        "native_product",
+        "split_product",
+        "direct_product",
+        "sum_pieces",
+        "pack",
+        "packed_product",
+        "light_product",
+    ],
     "elementwise": ["map", "map_squares"],
 }
 FIELDS = ("registers", "spill_bytes", "shared_bytes")

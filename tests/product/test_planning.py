@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from warpmark.product.choice import choose_schedules
 from warpmark.product.planning import plan_product
 from warpmark.product.problem import MOST_STEPS, check_product, checked_steps, four_dimensional
-from warpmark.product.schedule import Direct, choose_schedules
 from warpmark.runtime.autotune import plans_of
 from warpmark.runtime.device import Gpu
 from warpmark.runtime.params import PackedParams
@@ -76,9 +76,12 @@ def test_each_kind_of_product_gets_its_schedule(dtype):
         planned = plan_product(H100, views_of(dtype, a=(rows, depth), b=(depth, columns)), [], "full")
         return [kernel.name for kernel in kernels(planned)]
 
-    tiled = "split_product" if dtype == "float32" else "native_product"
-    assert names(4096, 4096, 4096) == [tiled]
-    assert names(64, 64, 65536) == names(1, 1024, 16384) == [tiled, "sum_pieces"]
+    in_place, packed = ("split_product", "packed_product") if dtype == "float32" else ("native_product",) * 2
+    assert names(65536, 256, 256) == [in_place]
+    assert names(4095, 4097, 4099) == ["pack", packed]
+    assert names(64, 64, 1 << 20) == [in_place, "sum_pieces"]
+    assert names(9, 8191, 16383) == ["light_product", "sum_pieces"]
+    assert names(1, 1, 1 << 20) == ["direct_product", "sum_pieces"]
     assert names(8, 8, 8) == names(4096, 4096, 0) == ["direct_product"]
     assert names(0, 8, 8) == []
 
@@ -86,13 +89,19 @@ def test_each_kind_of_product_gets_its_schedule(dtype):
 @settings(derandomize=True, max_examples=200, deadline=None)
 @given(st.sampled_from([H100, Gpu("sm_86", 84)]), st.sampled_from(["float32", "float16"]), sizes, sizes, sizes, sizes)
 def test_candidates_sum_in_one_order_within_the_scratch_bound(gpu, dtype, batch, rows, columns, depth):
-    views = views_of(dtype, a=(batch % 9 + 1, rows, 8 * depth), b=(batch % 9 + 1, 8 * depth, columns))
+    views = views_of(dtype, a=(batch % 9 + 1, rows, depth), b=(batch % 9 + 1, depth, columns))
     (part,) = four_dimensional(check_product(views, [], "full"))
     schedules = choose_schedules(gpu, part)
-    assert len({schedule if isinstance(schedule, Direct) else schedule.piece_slabs for schedule in schedules}) == 1
+    assert len({(type(schedule), schedule.piece_slabs) for schedule in schedules}) == 1
+    assert len(schedules) == 1 or dtype != "float32" or len({tiles.columns for tiles in schedules}) == 1
     for plan in plans_of(plan_product(gpu, views, [], "full")):
         arguments = part.a.nbytes + part.b.nbytes + part.out.nbytes
         assert plan.sizes[SCRATCH] <= arguments + SCRATCH_ALLOWANCE_BYTES
+
+
+def test_an_operand_that_the_batch_repeats_is_packed_once():
+    views = views_of(a=(4, 1, 2047, 2047), b=(8, 2047, 2047))
+    assert plans_of(plan_product(H100, views, [], "full"))[0].sizes[SCRATCH] == (4 + 8) * 2047 * 2048 * 2
 
 
 def test_new_lengths_soon_stop_compiling():

@@ -1,19 +1,21 @@
 """Checks a product's arguments, and brings any number of batch dimensions down to the kernels' two."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from functools import lru_cache
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import product
 from math import prod
 from typing import NamedTuple
 
-from warpmark.runtime.broadcast import broadcast_shape, broadcast_to, merge_axes
+from warpmark.runtime.broadcast import as_matrices, broadcast_shape, broadcast_to, merge_axes
 from warpmark.runtime.checks import require_float, require_rank, require_type, required, result
-from warpmark.runtime.params import Tiled, all_have_boxes, loaded, stored
-from warpmark.runtime.views import ITEM_BYTES, View
+from warpmark.runtime.params import loaded
+from warpmark.runtime.views import ITEM_BYTES, VECTOR_BYTES, View, divide_up
 
 ACTIVATIONS = ("relu", "gelu", "tanh")
 PRECISIONS = ("full", "tf32")
 MOST_STEPS = 16
+SLAB = 64  # the depth of one step along K
 
 
 def addend_name(step: int) -> str:
@@ -36,7 +38,29 @@ def checked_steps(epilogue: object, precision: object) -> tuple[str | None, ...]
     return tuple(steps)
 
 
-class Problem(NamedTuple):
+class Operand(NamedTuple):
+    """As it is best loaded."""
+
+    view: View
+    is_transposed: bool  # K runs down its columns
+    has_boxes: bool
+
+    @property
+    def has_unit_stride(self) -> bool:
+        return self.view.steps[3] == 1 or self.view.shape[3] == 1
+
+    @property
+    def load_width(self) -> int:
+        """How many elements one aligned load may take, at a unit stride."""
+        view, item_bytes = self.view, ITEM_BYTES[self.view.dtype]
+        if view.has_vectors:
+            return VECTOR_BYTES // item_bytes
+        counts = view.offset_bytes // item_bytes, view.shape[3], *view.steps[:3]
+        return 2 if view.buffer_is_aligned and not any(count % 2 for count in counts) else 1
+
+
+@dataclass(frozen=True)
+class Problem:
     """Every view has the result's leading dimensions, and the addends have its whole shape."""
 
     a: View
@@ -45,11 +69,11 @@ class Problem(NamedTuple):
     steps: tuple[str | View, ...]
     precision: str
 
-    @property
+    @cached_property
     def matrices(self) -> int:
         return prod(self.out.shape[:-2])
 
-    @property
+    @cached_property
     def sizes(self) -> tuple[int, int, int]:
         """M, N and K."""
         return self.out.shape[-2], self.out.shape[-1], self.a.shape[-1]
@@ -58,15 +82,39 @@ class Problem(NamedTuple):
     def addends(self) -> list[View]:
         return [step for step in self.steps if isinstance(step, View)]
 
-    @property
-    def operands(self) -> tuple[tuple[Tiled, bool], tuple[Tiled, bool]]:
-        """Of a four-dimensional problem: each as it is best loaded, and whether K then runs down its columns."""
-        return _as_loaded(self.a), _as_loaded(self.b.transposed())
+    @cached_property
+    def slabs(self) -> int:
+        return divide_up(self.a.shape[-1], SLAB)
 
     @property
-    def is_aligned(self) -> bool:
-        """Whether TMA can move the tiles of both operands and of the result."""
-        return all_have_boxes((*self.operands, stored(self.out)))
+    def is_float32(self) -> bool:
+        return self.a.dtype == "float32"
+
+    @property
+    def argument_bytes(self) -> int:
+        """Of the operands and the result. What a broadcast repeats counts once."""
+        views = self.a, self.b, self.out
+        elements = sum(prod(size for size, step in zip(view.shape, view.steps, strict=True) if step) for view in views)
+        return elements * ITEM_BYTES[self.a.dtype]
+
+    @property
+    def parts(self) -> int:
+        """How many 16-bit numbers stand for a value in a large tile."""
+        return 2 if self.is_float32 and self.precision == "full" else 1
+
+    @property
+    def run_slabs(self) -> int:
+        """How many slabs are packed together, which in float32 share a scale."""
+        return 2 // self.parts if self.is_float32 else 1
+
+    @cached_property
+    def vectors(self) -> tuple[View, View]:
+        """Of a four-dimensional problem: the operands, with their rows along K."""
+        return self.a, self.b.transposed()
+
+    @cached_property
+    def operands(self) -> tuple[Operand, ...]:
+        return tuple(map(_as_loaded, self.vectors))
 
     def with_views(self, a: View, b: View, out: View, *addends: View) -> "Problem":
         remaining = iter(addends)
@@ -74,14 +122,12 @@ class Problem(NamedTuple):
         return Problem(a, b, out, steps, self.precision)
 
 
-@lru_cache(maxsize=16)
-def _as_loaded(vectors: View) -> tuple[Tiled, bool]:
-    transposed = vectors.transposed()
-    if loaded(vectors).has_boxes or loaded(transposed).has_boxes:
-        is_transposed = not loaded(vectors).has_boxes
-    else:
-        is_transposed = vectors.shape[2] > 1 and abs(vectors.strides[2]) < abs(vectors.strides[3])
-    return loaded(transposed if is_transposed else vectors), is_transposed
+def _as_loaded(vectors: View) -> Operand:
+    """The better of its two orientations: for TMA, or else for neighbouring threads."""
+    choices = (
+        Operand(view, flag, loaded(view).has_boxes) for view, flag in ((vectors, False), (vectors.transposed(), True))
+    )
+    return max(choices, key=lambda operand: (operand.has_boxes, operand.view.steps[3] == 1, operand.has_unit_stride))
 
 
 def check_product(views: Mapping[str, View], steps: Sequence[str | None], precision: str) -> Problem:
@@ -124,19 +170,16 @@ def four_dimensional(problem: Problem) -> Iterator[Problem]:
     sizes = views[0].shape[:-2]
     by_size = sorted(range(len(sizes)), key=sizes.__getitem__)
     looped, kept = by_size[:-2], [*sorted(by_size[-2:]), -2, -1]
-    padding = 4 - len(kept)
     for place in product(*(range(sizes[axis]) for axis in looped)):
-        yield problem.with_views(
-            *(
-                view._replace(
-                    shape=(1,) * padding + tuple(view.shape[axis] for axis in kept),
-                    strides=(0,) * padding + tuple(view.strides[axis] for axis in kept),
-                    offset_bytes=ITEM_BYTES[view.dtype]
-                    * sum(index * view.strides[axis] for index, axis in zip(place, looped, strict=True)),
-                )
-                for view in views
-            )
+        offsets = (sum(index * view.strides[axis] for index, axis in zip(place, looped, strict=True)) for view in views)
+        a, b, out, *addends = (
+            as_matrices(view, kept)._replace(offset_bytes=ITEM_BYTES[view.dtype] * offset)
+            for view, offset in zip(views, offsets, strict=True)
         )
+        # The kernels write along rows, so a transposed result is formed as the transposed product.
+        if out.steps[2] == 1 and out.steps[3]:
+            a, b, out, *addends = (view.transposed() for view in (b, a, out, *addends))
+        yield problem.with_views(a, b, out, *addends)
 
 
 def _with_batch_as_rows(views: list[View]) -> list[View]:

@@ -8,7 +8,7 @@ from warpmark.runtime.device import Gpu
 from warpmark.runtime.plan import Plan
 from warpmark.runtime.views import View
 
-_SHAPES = [(4096, 4096, 4096), (16, 2048, 16384), (8, 8, 8)]  # M, N, K
+_SHAPES = [(65536, 256, 256), (4096, 4096, 4095), (16, 2048, 16383), (8, 8, 8)]  # M, N, K
 
 
 def sample_plans(gpu: Gpu, dtype: str) -> Iterator[Plan]:

@@ -18,9 +18,9 @@ template <class Element, int kWarpgroups> struct TileWriter {
         slots(arena.take_tiles(kBytes) + warp * kSlots * Slot::kBytes) {}
 
   // With `adds`, no other thread of the launch may write the same elements, so the sum has one order.
-  template <int kColumns>
-  INLINE void write(const TiledMatrix<Element>& target, Position at, const Accumulator<kColumns>& source,
-                    bool adds = false) {
+  // The target is a TiledMatrix, or a Matrix that is known to have no vectors.
+  template <class Target, int kColumns>
+  INLINE void write(const Target& target, Position at, const Accumulator<kColumns>& source, bool adds = false) {
     constexpr int kWidth = lesser(kColumns, kRoundColumns);
     UNROLL for (int first = 0; first < kColumns; first += kWidth) {
       finish();
@@ -81,6 +81,27 @@ template <class Element, int kWarpgroups> struct TileWriter {
       region.write_vector(vector);
     }
   }
+
+  // Neighbouring lanes write neighbouring elements.
+  template <int kColumns> INLINE void drain(const Matrix<Element>& target, Position at, bool adds) const {
+    const Region<Element> region = target.from(at.moved(0, lane_index()));
+    const unsigned char* const memory = shared_memory - ptx::shared_address(shared_memory);
+    Element* line = region.corner;
+    UNROLL_BY(2) for (int row = 0; row < Slot::kRows; ++row, line += region.row_stride) {
+      Element values[kColumns / 32];
+      UNROLL for (int column = 0; column < kColumns; column += 32) {
+        const u32 address = slot(column).at(0, row, (column % kSlotColumns + lane_index()) * sizeof(Element) / 2);
+        values[column / 32] = *reinterpret_cast<const Element*>(memory + address);
+      }
+      UNROLL for (int column = 0; column < kColumns; column += 32) {
+        if (!region.holds(row, column)) continue;
+        Element* const element = line + column * region.column_stride;
+        if (adds) write_rounded(element, widen(*element) + widen(values[column / 32]));
+        else *element = values[column / 32];
+      }
+      __syncwarp();  // or ptxas takes the warp for divergent from here on
+    }
+  }
 };
 
 #if !HOPPER
@@ -91,10 +112,14 @@ template <int kWarpgroups> struct TileWriter<float, kWarpgroups> {
   INLINE explicit TileWriter(SharedArena&) {}
 
   template <int kColumns>
+  INLINE void write(const Matrix<float>& target, Position at, const Accumulator<kColumns>& source, bool adds = false) {
+    source.visit(target, at,
+                 [&](int i, float* element) INLINE_LAMBDA { *element = adds ? *element + source[i] : source[i]; });
+  }
+  template <int kColumns>
   INLINE void write(const TiledMatrix<float>& target, Position at, const Accumulator<kColumns>& source,
                     bool adds = false) {
-    source.visit(target.matrix, at,
-                 [&](int i, float* element) INLINE_LAMBDA { *element = adds ? *element + source[i] : source[i]; });
+    write(target.matrix, at, source, adds);
   }
   INLINE void finish() const {}
 };

@@ -8,7 +8,7 @@ from tests.gpu.matmul.products import COLUMNS, DEPTH, ROWS, check, cublas, exact
 from tests.gpu.single_arrays import normal
 from warpmark_bench.errors import allowed_error, relative_error
 
-pytestmark = on_both_paths
+pytestmark = [*on_both_paths, pytest.mark.usefixtures("each_kind")]
 
 SIZE = 1024
 
@@ -74,6 +74,11 @@ def test_same_signed_sixteen_bit_terms_are_summed_in_float32(dtype):
 )
 def test_operands_of_any_scale(exponents):
     check(*(np.ldexp(array, exponent) for array, exponent in zip(operands(), exponents, strict=True)))
+
+
+def test_weights_that_fade_into_subnormal_numbers():
+    a, b = operands()
+    check(np.exp(-abs(a) * np.float32(400)), b)
 
 
 def test_the_largest_float32_stays_finite():

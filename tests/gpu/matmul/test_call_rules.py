@@ -12,6 +12,7 @@ pytestmark = on_both_paths
     {
         "float32": ("float32", (ROWS, DEPTH, COLUMNS)),
         "bfloat16": ("bfloat16", (ROWS, DEPTH, COLUMNS)),
+        "packed": ("float32", (701, 515, 603)),
         "long_sum": ("float32", (24, 1 << 14, 40)),
     },
 )

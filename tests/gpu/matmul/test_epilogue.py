@@ -43,11 +43,13 @@ def test_an_array_that_is_a_view():
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.usefixtures("each_kind")
 def test_a_bias_at_ragged_ends(dtype):
     relu, bias, gelu = fused(dtype, 131)
     check_inside_poison(*operands(dtype, (67, 45, 131)), [relu, layouts.fenced(bias), gelu])
 
 
+@pytest.mark.usefixtures("each_kind")
 def test_steps_run_in_order_and_may_repeat():
     row, column, whole = (normal(shape) for shape in ((COLUMNS,), (BATCH, ROWS, 1), RESULT_SHAPE))
     check(*operands(), [row, "tanh", column, "gelu", whole, "relu", row, "tanh"])

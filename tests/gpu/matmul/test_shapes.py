@@ -26,6 +26,7 @@ from warpmark_bench.errors import allowed_error, relative_error
 pytestmark = on_both_paths
 
 each_width = pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+on_each_kind = pytest.mark.usefixtures("each_kind")
 AROUND_TILES = (1, 2, 15, 17, 31, 33, 63, 65, 127, 129, 191, 193, 255, 257, 509)
 MOST_VARIANTS = 12
 
@@ -40,6 +41,7 @@ def test_ragged_ends(dtype):
 
 @each_width
 @pytest.mark.usefixtures("unpooled_memory")
+@on_each_kind
 def test_aligned_rows_that_end_with_their_allocation(dtype):
     for sizes in ((1, 8, 8), (63, 56, 72), (129, 72, 120), (257, 136, 264), (256, 64, 256)):
         check(*operands(dtype, sizes))
@@ -65,16 +67,19 @@ def test_skinny_products(sizes, dtype):
 
 
 @each_width
+@on_each_kind
 def test_the_epilogue_of_a_long_sum_runs_once_on_the_whole(dtype):
     check(*operands(dtype, (24, 1 << 16, 40)), fused(dtype, 40))
 
 
 @each_width
+@on_each_kind
 def test_many_more_tiles_than_multiprocessors(dtype):
     check(*operands(dtype, (1100, 136, 1304), ((7,), (7,))))
 
 
 @each_width
+@on_each_kind
 def test_a_product_that_fills_the_gpu_for_long_is_right_every_time(dtype):
     """A race between loading and multiplying spoils a rare tile, and only under full load."""
     a, b = operands(dtype, (2048, 2048, 2048), ((4, 1), (2,)))
@@ -115,12 +120,27 @@ BATCHES = [
 
 
 @each_width
+@on_each_kind
+@pytest.mark.usefixtures("unpooled_memory")
+def test_odd_sizes_with_crossed_batches(dtype):
+    for sizes in ((131, 197, 67), (70, 21, 201), (9, 1301, 131), (201, 333, 27), (70, 202, 134)):
+        check(*operands(dtype, sizes, ((2, 1), (3,))))
+
+
+@each_width
+def test_large_operands_with_odd_rows(dtype):
+    a, b = operands(dtype, (1301, 1099, 1203), ((), ()))
+    check_inside_poison(transposed(a), fenced(b), fused(dtype, 1203))
+
+
+@each_width
 def test_batches_broadcast_as_in_numpy(dtype):
     for batches in BATCHES:
         check_inside_poison(*operands(dtype, (70, 72, 136), batches))
 
 
 @each_width
+@on_each_kind
 def test_batches_that_no_one_stride_reaches(dtype):
     a, b = operands(dtype, batches=((2, 3, 2), (2, 3, 2)))
     permuted = fenced(a.transpose(2, 1, 0, 3, 4)).transpose(2, 1, 0, 3, 4)
@@ -129,6 +149,7 @@ def test_batches_that_no_one_stride_reaches(dtype):
 
 @each_width
 @each("layout_pair", {"a": (transposed, fenced), "b": (fenced, transposed), "both": (transposed, transposed)})
+@on_each_kind
 def test_transposed_operands(layout_pair, dtype):
     check_inside_poison(*(layout(array) for layout, array in zip(layout_pair, operands(dtype), strict=True)))
 
@@ -139,12 +160,14 @@ def test_an_array_times_its_own_transpose():
 
 
 @each_width
+@on_each_kind
 def test_views_of_operands_and_results(dtype):
     a, b = operands(dtype, batches=((2, 2), (2, 2)))
     for layout in layouts.VIEWS:
         check_inside_poison(layout(a), layout(b), layout=layout)
 
 
+@on_each_kind
 def test_rows_and_columns_of_stride_zero():
     a, b = operands()
     check(np.broadcast_to(a[:, :1], a.shape), np.broadcast_to(b[..., :1], b.shape))

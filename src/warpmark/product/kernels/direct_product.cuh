@@ -2,6 +2,7 @@
 #pragma once
 
 #include "product/kernels/order.cuh"
+#include "product/kernels/plain_sums.cuh"
 
 template <class Config> struct DirectProduct {
   using Element = typename Config::Element;
@@ -9,32 +10,25 @@ template <class Config> struct DirectProduct {
   static constexpr int kThreads = 128, kInFlight = 8;
 
   struct Params {
-    Matrix<Element> a, b, result;
+    Matrix<Element> a, b;
+    Matrix<ResultOf<Config>> result;
     typename Config::Steps epilogue;
     ElementOrder order;
-    int log2_lanes;
+    int log2_lanes, piece_slabs;
   };
 
   static INLINE void run(const Params& p) {
     const Count number = (Count(blockIdx.x) * kThreads + threadIdx.x) >> p.log2_lanes;
-    const int lanes = 1 << p.log2_lanes, first = threadIdx.x & (lanes - 1);
+    const int lanes = 1 << p.log2_lanes, lane = threadIdx.x & (lanes - 1);
     const bool exists = number < Count(p.order.elements);
-    const Position at = p.order.locate(number);
-    const Element* a = p.a.from({at.batch, at.head, at.row, first}).corner;
-    const Element* b = p.b.from({at.batch, at.head, first, at.column}).corner;
-    const i64 a_step = lanes * p.a.column_stride, b_step = lanes * p.b.row_stride;
+    const Item item = p.order.locate(number, p.piece_slabs);
+    const Element* a = p.a.from(item.place(item.at.row, item.first_depth + lane)).corner;
+    const Element* b = p.b.from(item.place(item.first_depth + lane, item.at.column)).corner;
+    const int depth = lesser(p.a.columns - item.first_depth, item.slabs * kPanel);
+    const int terms = exists ? (depth - lane + lanes - 1) >> p.log2_lanes : 0;
     ptx::follow_previous_kernel();
-    float sum = 0.f;
-    KEEP_ROLLED for (int left = exists ? p.a.columns - first : 0; left > 0; left -= kInFlight * lanes) {
-      Element factors[2][kInFlight] = {};
-      UNROLL for (int i = 0; i < kInFlight; ++i, a += a_step, b += b_step) {
-        if (i * lanes < left) factors[0][i] = *a, factors[1][i] = *b;
-      }
-      float part = 0.f;
-      UNROLL for (int i = 0; i < kInFlight; ++i) part = fmaf(widen(factors[0][i]), widen(factors[1][i]), part);
-      sum += part;
-    }
+    float sum = plain_sum<kInFlight>(a, lanes * p.a.column_stride, b, lanes * p.b.row_stride, terms);
     KEEP_ROLLED for (int distance = lanes / 2; distance > 0; distance /= 2) sum += __shfl_xor_sync(~0u, sum, distance);
-    if (exists && first == 0) p.epilogue.write_one(p.result, at, sum);
+    if (exists && lane == 0) p.epilogue.write_one(p.result, item.template target<Config>(), sum);
   }
 };

@@ -17,11 +17,12 @@ template <class Element, class... Steps> struct Epilogue {
 
   Matrix<Element> addends[kArrays];
 
-  INLINE void write_one(const Matrix<Element>& result, Position at, float sum) const {
+  INLINE float apply(Position at, float sum) const {
     ((sum = step(Steps(), at, sum)), ...);
-    const float values[Vector<Element>::kWidth] = {sum};
-    using Bits = typename Region<Element>::Bits;
-    *reinterpret_cast<Bits*>(result.from(at).corner) = Vector<Element>::rounded(values).words[0];
+    return sum;
+  }
+  template <class Result> INLINE void write_one(const Matrix<Result>& result, Position at, float sum) const {
+    write_rounded(result.from(at).corner, apply(at, sum));
   }
 
   template <class Function> static INLINE float step(Function, Position, float sum) {
@@ -45,8 +46,8 @@ template <class Element, class... Steps, int kColumns> struct TileEpilogue<Epilo
     (fetch(Steps()), ...);
   }
 
-  template <class Writer, class Result>
-  INLINE void write(Writer& writer, const TiledMatrix<Result>& result, const Accumulator<kColumns>& sums) const {
+  template <class Writer, class Target>
+  INLINE void write(Writer& writer, const Target& result, const Accumulator<kColumns>& sums) const {
     constexpr int kWidth = lesser(kColumns, Writer::kRoundColumns);
     UNROLL for (int first = 0; first < kColumns; first += kWidth) {
       Accumulator<kWidth> part = sums.template columns<kWidth>(first);

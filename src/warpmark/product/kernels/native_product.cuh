@@ -8,7 +8,7 @@ template <class Config> struct NativeProduct {
   using Params = TiledProduct<Config>;
   static constexpr int kColumns = Config::kColumns, kMultipliers = Config::kRows / kTileRows;
   static constexpr int kThreads = (1 + kMultipliers) * kWarpgroupThreads;
-  static constexpr int kLoaderRegisters = ALL_ALIGNED ? 24 : 72, kMultiplierRegisters = (504 - kLoaderRegisters) / 2;
+  static constexpr int kLoaderRegisters = 24, kMultiplierRegisters = 240;
   using Writer = TileWriter<typename Params::Result, kMultipliers>;
   using Stream = ProductStream<Format<typename Config::Element>, kColumns,
                                Config::kSharedBytes - SharedArena::kSmallBytes - Writer::kBytes, Config::kRows,

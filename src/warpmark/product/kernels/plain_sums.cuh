@@ -1,23 +1,35 @@
-// A warp's rows of a product in ordinary float32 arithmetic, read straight from global memory.
+// Products in ordinary float32 arithmetic, read straight from global memory.
 #pragma once
 
-#include "tiles/product_stream.cuh"
+#include "product/kernels/order.cuh"
 
-// A factor from `vector` on, with its vectors as rows.
-template <bool kTransposed> INLINE Region<float> vectors_of(Factor<float, kTransposed> factor, int vector) {
-  const Position at = kTransposed ? factor.at.moved(0, vector) : factor.at.moved(vector, 0);
-  const Region<float> region = factor.source.from(at);
-  if (!kTransposed) return region;
-  return {region.corner, region.column_stride, region.row_stride, region.columns, region.rows, false};
+// One thread's sum. Adding in stretches keeps the rounding error of a long one small.
+template <int kInFlight, class Element>
+INLINE float plain_sum(const Element* a, i64 a_step, const Element* b, i64 b_step, int terms) {
+  float sum = 0.f;
+  KEEP_ROLLED while (terms > 0) {
+    float stretch = 0.f;
+    KEEP_ROLLED for (const int end = greater(terms - kPanel, 0); terms > end; terms -= kInFlight) {
+      Element factors[2][kInFlight] = {};
+      UNROLL for (int i = 0; i < kInFlight; ++i, a += a_step, b += b_step) {
+        if (i < terms) factors[0][i] = *a, factors[1][i] = *b;
+      }
+      UNROLL for (int i = 0; i < kInFlight; ++i) stretch = fmaf(widen(factors[0][i]), widen(factors[1][i]), stretch);
+    }
+    sum += stretch;
+  }
+  return sum;
 }
 
-// Each slab is summed on its own first, which keeps the rounding error of a long sum small.
-template <int kColumns, class Left, class Right>
-INLINE void form_plain_sums(Accumulator<kColumns>& sums, int first_row, Left left, Right right, int slabs) {
+// A warp's rows of an item, likewise slab by slab.
+template <bool kTransposedA = false, bool kTransposedB = false, int kColumns, class Source>
+INLINE void form_plain_sums(Accumulator<kColumns>& sums, const Item& item, int first_row, const Source& left,
+                            const Source& right) {
   constexpr int kInFlight = 4, kHeld = kColumns / 32;
-  const Region<float> rows = vectors_of(left, first_row + thread_row()), columns = vectors_of(right, lane_index());
+  const Region<float> rows = item.vectors<kTransposedA>(left, item.at.row + first_row + thread_row());
+  const Region<float> columns = item.vectors<kTransposedB>(right, item.at.column + lane_index());
   sums.clear();
-  KEEP_ROLLED for (int slab = 0; slab < slabs; ++slab) {
+  KEEP_ROLLED for (int slab = 0; slab < item.slabs; ++slab) {
     Accumulator<kColumns> part;
     part.clear();
     KEEP_ROLLED for (int depth = slab * kPanel; depth < (slab + 1) * kPanel; depth += kInFlight) {

@@ -37,16 +37,33 @@ struct Range {
   INLINE bool is_coarse() const { return smallest < largest * 0x1p-23f; }
 };
 
+// What packed values keep of their range: the inverse scale, negative if they are coarse, and 0 if all are zero.
+struct Scale {
+  float value;
+
+  static INLINE Scale of(const Range& range) {
+    return {range.largest == 0.f ? 0.f : range.is_coarse() ? -range.inverse_scale() : range.inverse_scale()};
+  }
+  INLINE float inverse() const { return fabsf(value); }
+};
+
 // What is known of a whole vector, as one number: its largest magnitude, negative if any slab was coarse.
 struct Peak {
   float value = 0.f;
 
   INLINE float size() const { return fabsf(value); }
   INLINE float coarse_size() const { return fmaxf(-value, 0.f); }
-  INLINE void include(const Range& slab) {
-    const float largest = fmaxf(size(), slab.largest);
-    value = (value < 0.f) | slab.is_coarse() ? -largest : largest;
+  INLINE void include(const Range& slab) { include(slab.largest, slab.is_coarse()); }
+  INLINE void include(Scale run) { include(run.inverse() * 23170.f, run.value < 0.f); }  // 2^14.5
+  INLINE void include(float slab_size, bool is_coarse) {
+    const float largest = fmaxf(size(), slab_size);
+    value = (value < 0.f) | is_coarse ? -largest : largest;
   }
+};
+
+// Of a thread's two rows, and of every 32nd column from its lane on.
+template <int kColumns> struct Peaks {
+  Peak rows[2], columns[kColumns / 32];
 };
 
 INLINE float greatest_in_warp(float value) {
@@ -59,12 +76,12 @@ INLINE float greatest_in_warp(float value) {
 // 2^-37 sqrt(slabs) times the peaks of its row and column. That must vanish beside the largest sum, and where a row or
 // column was coarse it must also be small beside each sum. With one part, the largest sum needs 11 bits less.
 template <int kParts, int kColumns>
-INLINE bool is_trustworthy(const Accumulator<kColumns>& sums, Peak (&rows)[2], const Peak* columns, int slabs) {
+INLINE bool is_trustworthy(const Accumulator<kColumns>& sums, Peaks<kColumns> peaks, int slabs) {
+  auto& [rows, columns] = peaks;
   float largest_sum = 0.f, largest_column = 0.f;
   bool has_coarse = rows[0].value < 0.f || rows[1].value < 0.f;
   UNROLL for (float sum : sums.values) largest_sum = ptx::greater_or_nan(largest_sum, fabsf(sum));
-  UNROLL for (int column = 0; column < kColumns; column += 32) {
-    const Peak peak = columns[column + lane_index()];
+  UNROLL for (const Peak& peak : columns) {
     largest_column = fmaxf(largest_column, peak.size());
     has_coarse |= peak.value < 0.f;
   }
@@ -72,16 +89,17 @@ INLINE bool is_trustworthy(const Accumulator<kColumns>& sums, Peak (&rows)[2], c
   largest_column = greatest_in_warp(largest_column);
   const float growth = sqrtf(slabs), largest_row = greatest_in_warp(fmaxf(rows[0].size(), rows[1].size()));
   const float least_allowed = largest_row * (growth * (kParts == 1 ? 0x1p-26f : 0x1p-15f)) * largest_column;
-  const bool is_finite = largest_sum <= 0x1.fffffep127f;
+  const bool is_finite = largest_sum <= kLargestFloat;
   if (__any_sync(~0u, !is_finite || (largest_sum > 0.f && largest_sum < least_allowed))) return false;
   if (!__any_sync(~0u, has_coarse)) return true;
 
-  UNROLL for (Peak& row : rows) {  // each of a row's four lanes has seen a quarter of it
+  UNROLL for (Peak& row : rows) {  // each of a row's four lanes may have seen just a quarter of it
     UNROLL for (int bit = 1; bit < 4; bit *= 2) row.value = fminf(row.value, __shfl_xor_sync(~0u, row.value, bit));
   }
   bool is_lost = false;
   UNROLL for (int i = 0; i < sums.kCount; ++i) {
-    const Peak row{rows[row_half(i)].value * (growth * 0x1p-25f)}, column = columns[thread_column() + column_offset(i)];
+    const Peak row{rows[row_half(i)].value * (growth * 0x1p-25f)};
+    const Peak column{__shfl_sync(~0u, columns[column_offset(i) / 32].value, thread_column() + column_offset(i) % 32)};
     is_lost |= fabsf(sums[i]) < fmaxf(row.coarse_size() * column.size(), row.size() * column.coarse_size());
   }
   return !__any_sync(~0u, is_lost);

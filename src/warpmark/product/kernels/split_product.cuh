@@ -169,16 +169,18 @@ template <class Config> struct SplitProduct {
   INLINE void multiply(const Item& item, Writer& writer) {
     const int first_row = (warpgroup_index() - 2) * kTileRows;
     Accumulator<kColumns> sums;
-    Peak peaks[2];
+    Peaks<kColumns> peaks;
     sums.clear();
     KEEP_ROLLED for (int slab = 0; slab < item.slabs; ++slab, ++turn) {
-      add_slab(sums, peaks, first_row);
+      add_slab(sums, peaks.rows, first_row);
       if (slab + 1 < item.slabs) splits.release(turn);
     }
     const auto epilogue = p.begin_epilogue(item, first_row);
-    const bool stands = is_trustworthy<Split::kParts>(sums, peaks, notes[(turn - 1) % kSplitStages].peaks, item.slabs);
+    UNROLL for (int i = 0; i < kColumns / 32; ++i)
+      peaks.columns[i] = notes[(turn - 1) % kSplitStages].peaks[32 * i + lane_index()];
+    const bool stands = is_trustworthy<Split::kParts>(sums, peaks, item.slabs);
     splits.release(turn - 1);
-    if (!stands) form_plain_sums(sums, first_row, p.left(item), p.right(item), item.slabs);
+    if (!stands) form_plain_sums<Config::kTransposedA, Config::kTransposedB>(sums, item, first_row, p.a, p.b);
     epilogue.write(writer, p.result, sums);
   }
 };
