@@ -107,7 +107,7 @@ def _packing(gpu: Gpu, problem: Problem, sides: list[int]) -> float:
 
 def _summing(gpu: Gpu, problem: Problem, pieces: int) -> float:
     elements = problem.matrices * problem.sizes[0] * problem.sizes[1]
-    return 1500 + 2 * pieces + _moving(gpu, elements * (4.8 * pieces + 8.9)) if pieces > 1 else 0
+    return 1500 + 2 * pieces + _moving(gpu, elements * (4.8 * pieces + 14)) if pieces > 1 else 0
 
 
 def _memory(gpu: Gpu, problem: Problem, for_shared_sectors: float) -> float:
