@@ -47,6 +47,9 @@ def formula(a, b, epilogue=()):
     ("gpu", "dtype", "schedule", "sizes", "transposed"),
     [
         (HOPPER, "bfloat16", Tiles(128, 256, WHOLE), (136, 264, 328), False),
+        (HOPPER, "bfloat16", Tiles(128, 192, WHOLE), (136, 328, 392), False),
+        (HOPPER, "float16", Tiles(128, 192, WHOLE), (70, 203, 72), True),
+        (HOPPER, "float16", Tiles(128, 192, 1), (72, 200, 72), True),
         (HOPPER, "float16", Tiles(64, 64, 2), (131, 67, 301), True),
         (PORTABLE, "float16", Tiles(128, 128, WHOLE), (72, 136, 136), True),
         (HOPPER, "float32", Tiles(128, 128, WHOLE), (132, 136, 196), False),

@@ -12,7 +12,7 @@ from warpmark.runtime.device import Gpu
 from warpmark.runtime.plan import SCRATCH_ALLOWANCE_BYTES
 from warpmark.runtime.views import divide_up, round_up
 
-_TILE_SHAPES = ((64, 64), (64, 128), (128, 64), (128, 128), (128, 256))
+_TILE_SHAPES = ((64, 64), (64, 128), (128, 64), (128, 128), (128, 192), (128, 256))
 _LIGHT_SIDES = (16, 32, 64)
 _LANES = (1, 4, 8, 32)
 # In slabs. Tensor cores truncate as they accumulate, and over more the drift would near float16's bound.
@@ -52,7 +52,8 @@ def _suits_clusters(gpu: Gpu, problem: Problem, tiles: Tiles) -> bool:
     """They spare L2, which float32 does not wait for."""
     row_tiles = divide_up(problem.sizes[0], tiles.rows)
     pairs_waste_little = row_tiles % 2 == 0 or row_tiles > 16
-    return gpu.is_hopper and not problem.is_float32 and pairs_waste_little and min(tiles.rows, tiles.columns) > 64
+    shares_evenly = tiles.rows > 64 and tiles.columns % 128 == 0  # each block of a pair loads half of the panels
+    return gpu.is_hopper and not problem.is_float32 and pairs_waste_little and shares_evenly
 
 
 class _Uncut(NamedTuple):

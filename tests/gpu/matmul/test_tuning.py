@@ -2,14 +2,19 @@
 
 import hashlib
 import os
+from itertools import product
 
 import cupy as cp
+import numpy as np
 import pytest
 
 import warpmark as wm
-from tests.gpu.matmul.products import multiply, operands
+from tests.gpu.matmul.products import assert_right, fused, multiply, operands, transposed
 from tests.gpu.processes import in_fork, in_new_process
-from tests.gpu.single_arrays import on_device
+from tests.gpu.single_arrays import assert_same_bits, on_device
+from warpmark.product import planning
+from warpmark.product.schedule import Tiles
+from warpmark.runtime.device import forget_gpus, open_device
 
 pytestmark = pytest.mark.gpu
 
@@ -57,6 +62,24 @@ def stored_choices(cache):
 @pytest.mark.usefixtures("instruction_path")
 def test_a_tuned_process_gives_the_bits_of_the_heuristic(tmp_path):
     assert tuned(tmp_path, digest, "float32") == digest("float32")
+
+
+@pytest.mark.parametrize("layout", [np.asarray, transposed])
+def test_every_tile_shape_gives_the_same_bits(layout, monkeypatch):
+    if not open_device(0).gpu.is_hopper:
+        pytest.skip("only Hopper has clusters and tiles this wide")
+    a, b = operands("bfloat16", (504, 712, 584))
+    results = []
+    for shape in [(64, 64), *product([128], [128, 192, 256])]:
+        for cluster_blocks in (1, 2)[: 1 + (shape[1] % 128 == 0)]:
+            tiles = Tiles(*shape, 1024, cluster_blocks)
+            monkeypatch.setattr(planning, "choose_schedules", lambda *_, tiles=tiles: [tiles])
+            forget_gpus()
+            results.append(multiply(a, layout(b), fused("bfloat16", 584)))
+    forget_gpus()
+    assert_right(results[0], a, b, fused("bfloat16", 584))
+    for result in results:
+        assert_same_bits(result, results[0])
 
 
 def test_a_damaged_choice_is_tuned_again(tmp_path):

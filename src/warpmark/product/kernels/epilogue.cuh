@@ -48,7 +48,7 @@ template <class Element, class... Steps, int kColumns> struct TileEpilogue<Epilo
 
   template <class Writer, class Target>
   INLINE void write(Writer& writer, const Target& result, const Accumulator<kColumns>& sums) const {
-    constexpr int kWidth = lesser(kColumns, Writer::kRoundColumns);
+    constexpr int kWidth = kColumns % Writer::kRoundColumns ? kPanel : Writer::kRoundColumns;
     UNROLL for (int first = 0; first < kColumns; first += kWidth) {
       Accumulator<kWidth> part = sums.template columns<kWidth>(first);
       (apply(Steps(), part, first), ...);
