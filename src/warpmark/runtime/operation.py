@@ -17,6 +17,8 @@ from warpmark.runtime.plan import SAVED, Plan
 from warpmark.runtime.upload import DeviceMatrix, Queue
 from warpmark.runtime.views import View
 
+ANY_ORIGIN = object()  # of a Saved whose holder vouches for the arrays of the backward call
+
 
 class Saved:
     """What a forward call keeps for its backward call.
@@ -123,7 +125,7 @@ class Operation(_Signature):
             origin = (layouts[: self.forward_inputs], addresses[: self.forward_inputs], options[0])
             if self.fills_saved:
                 saved._origin = saved._owners = None
-            elif saved._origin != origin:
+            elif saved._origin not in (origin, ANY_ORIGIN):
                 saved = None
 
         call = self._prepared(library, layouts, saved is not None, options)
