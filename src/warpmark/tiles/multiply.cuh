@@ -80,14 +80,15 @@ template <int kPending = 0, class... Sums> INLINE void finish_products(Sums&...)
 
 // Starts a product. Pairs of parts too small to matter are left out. The rest go smallest first, because
 // tensor cores truncate the running sum at every step.
-template <int kColumns, class A, class B>
+template <bool kUnrolls = false, int kColumns, class A, class B>
 INLINE void start_product(Accumulator<kColumns>& sums, A a, B b, bool accumulates = false) {
   static_assert(A::kDepth == B::kDepth && kSame<typename A::Format::Number, typename B::Format::Number>);
   static_assert(A::Format::kParts >= B::Format::kParts);
   // Pair n takes its parts from digit n of these. Registers need constant indices, but where both operands are
-  // in shared memory a rolled loop spares the instruction cache.
+  // in shared memory a rolled loop spares the instruction cache. kUnrolls is for products too short to hide its turns.
   constexpr u32 kPartsOfA = 0x210100, kPartsOfB = 0x012010;
-  constexpr int kPairs = A::Format::kParts * (A::Format::kParts + 1) / 2, kUnrolled = A::kInRegisters ? kPairs : 1;
+  constexpr int kPairs = A::Format::kParts * (A::Format::kParts + 1) / 2;
+  constexpr int kUnrolled = A::kInRegisters || kUnrolls ? kPairs : 1;
   if (!accumulates && (kUnrolled < kPairs || !HOPPER)) sums.clear(), accumulates = true;
   UNROLL_BY(kUnrolled) for (int pair = kPairs - 1; pair >= 0; --pair) {
     const int a_part = kPartsOfA >> 4 * pair & 3, b_part = kPartsOfB >> 4 * pair & 3;

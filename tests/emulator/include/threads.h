@@ -177,5 +177,11 @@ inline bool __any_sync(unsigned, unsigned vote) {
   for (const auto& offer : emulator::exchange(&vote, 1)) vote |= offer[0];
   return vote;
 }
+inline unsigned __ballot_sync(unsigned, unsigned vote) {
+  const emulator::Offers& offers = emulator::exchange(&vote, 1);
+  unsigned votes = 0;
+  for (int lane = 0; lane < 32; ++lane) votes |= unsigned(offers[lane][0] != 0) << lane;
+  return votes;
+}
 inline void __threadfence() {}
 inline int atomicAdd(int* counter, int step) { return (*counter += step) - step; }
