@@ -20,6 +20,14 @@ INPUT_OF_GRADIENT = {f"grad_{name}": name for name in ("query", "value", "state"
 # The input whose shape each result has.
 SHAPED_LIKE = {"context": "grad_context", "state": "grad_state"} | INPUT_OF_GRADIENT
 ALWAYS_FLOAT32 = ("state", "decay", "grad_state", "grad_decay")
+# In each, all inputs and results fit float16, while something between them does not.
+FLOAT16_SCALES = {
+    "state_overflows": {"key": 300, "value": 300, "state": 1e5, "query": 1e-3, "grad_context": 1e-3},
+    "state_gradient_overflows": {"query": 300, "grad_context": 300, "grad_state": 1e5, "key": 1e-3, "value": 1e-3},
+    "scores_overflow": {"query": 300, "key": 300, "value": 1e-3, "grad_context": 1e-3},
+    "state_underflows": {"key": 1e-3, "value": 1e-3, "state": 1e-6, "query": 300, "grad_context": 300},
+    "scores_underflow": {"query": 1e-3, "key": 1e-3, "value": 3e3, "state": 3, "grad_context": 300, "grad_state": 0.3},
+}
 
 
 @dataclass(frozen=True)
@@ -91,6 +99,22 @@ def make_inputs(problem: Problem, seed: int = 0) -> Inputs:
         for name, shape in problem.input_shapes().items()
     }
     return arrays | {"include_current": problem.include_current}
+
+
+def scaled(inputs: Inputs, **scales: float | np.ndarray) -> Inputs:
+    return inputs | {
+        name: (inputs[name].astype(np.float64) * scale).astype(inputs[name].dtype)
+        for name, scale in scales.items()
+        if inputs[name] is not None
+    }
+
+
+def with_faded_state(problem: Problem, zeros: str) -> Inputs:
+    """float16 inputs whose last keys or values are zero, so that the final state is about 1e-27."""
+    inputs = make_inputs(problem.but(dtype="float16").as_retnet())
+    inputs["decay"][:] = 1e-3
+    inputs[zeros][:, :, -8:] = 0
+    return inputs
 
 
 def assert_accurate(results: Results, inputs: Inputs) -> None:

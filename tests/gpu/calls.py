@@ -10,16 +10,26 @@ from tests.gpu.transfers import Mirror, download, output_buffers, upload
 from tests.recurrent_cases import DTYPES, INPUT_OF_GRADIENT, Inputs, Problem, Results, assert_accurate, make_inputs
 
 # Every width is ragged against its tile, yet leaves rows 16-byte aligned. Most tests take their sizes from here,
-# so that they share kernel variants: a cold run spends its time compiling.
+# so that they share kernel variants: a cold run spends its time compiling. `by_sizes` holds them to their
+# schedules.
 SLICED = Problem(2, 3, 1, 100, 40, 72)
-WHOLE_HEADS = Problem(26, 4, 1, 70, 40, 72)
+WHOLE_HEADS = Problem(70, 4, 1, 70, 40, 72)
+DEEP = Problem(36, 2, 1, 70, 296, 152)
 SEGMENTED = Problem(1, 2, 1, 2100, 40, 72)
 BLOCKED = Problem(1, 2, 1, 1100, 136, 72)
-SINGLE_BLOCK = Problem(2, 2, 1, 200, 264, 136, has_state=False, has_grad_state=False)
+SINGLE_BLOCK = Problem(2, 2, 1, 200, 200, 136, has_state=False, has_grad_state=False)
+SLICED_BLOCKS = Problem(2, 2, 1, 70, 264, 72)
 STEP = Problem(4, 3, 1, 1, 40, 72)
 SPLIT_STEP = Problem(2, 2, 1, 1, 4104, 72)
 
-SEQUENCE_SCHEDULES = {"sliced": SLICED, "whole_heads": WHOLE_HEADS, "segmented": SEGMENTED, "blocked": BLOCKED}
+SEQUENCE_SCHEDULES = {
+    "sliced": SLICED,
+    "whole_heads": WHOLE_HEADS,
+    "deep": DEEP,
+    "segmented": SEGMENTED,
+    "blocked": BLOCKED,
+    "sliced_blocks": SLICED_BLOCKS,
+}
 STEP_SCHEDULES = {"step": STEP, "split_step": SPLIT_STEP}
 STATEFUL_SCHEDULES = SEQUENCE_SCHEDULES | STEP_SCHEDULES
 SCHEDULES = STATEFUL_SCHEDULES | {"single_block": SINGLE_BLOCK}

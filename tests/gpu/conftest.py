@@ -6,6 +6,7 @@ import cupy as cp
 import pytest
 
 from tests.gpu.allocators import MemoryMeter, metered_memory, poisoned
+from tests.recurrent.schedules import by_sizes, preferring
 from warpmark.runtime.device import forget_gpus
 
 LARGE_GPU_GIB = 70
@@ -18,7 +19,8 @@ def instruction_path(request: pytest.FixtureRequest) -> Iterator[None]:
         if request.param == "portable":
             patch.setenv("WARPMARK_PORTABLE", "1")
         forget_gpus()
-        yield
+        with preferring(by_sizes):
+            yield
     forget_gpus()
 
 

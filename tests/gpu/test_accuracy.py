@@ -5,6 +5,7 @@ import pytest
 
 from tests.gpu.calls import (
     BLOCKED,
+    DEEP,
     SEGMENTED,
     SINGLE_BLOCK,
     SLICED,
@@ -35,8 +36,11 @@ FULL_TILES = {
     "128x128": WHOLE_HEADS.but(key_width=128, value_width=128).as_retnet(),
     "sliced_128x128": SLICED.but(key_width=128, value_width=128),
     "segmented_128x128": SEGMENTED.but(key_width=128, value_width=128, length=2048),
+    "deep_512x256": DEEP.but(key_width=512, value_width=256, length=128),
+    "two_blocks_resident": WHOLE_HEADS.but(key_width=32, value_width=32, length=128),
+    "segmented_16x16": SEGMENTED.but(key_width=16, value_width=16, length=4096),
     "blocked": BLOCKED.but(key_width=256, value_width=256, length=2048),
-    "single_block": SINGLE_BLOCK.but(key_width=1024, value_width=256, length=512, has_decay=False),
+    "single_block": SINGLE_BLOCK.but(key_width=256, value_width=256, length=512, has_decay=False),
 }
 
 

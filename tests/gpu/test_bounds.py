@@ -9,6 +9,7 @@ import pytest
 import warpmark as wm
 from tests.gpu.calls import (
     BLOCKED,
+    DEEP,
     SEGMENTED,
     SINGLE_BLOCK,
     SLICED,
@@ -30,6 +31,7 @@ pytestmark = [*on_both_paths, pytest.mark.usefixtures("unpooled_memory")]
 ODD_SIZES = {
     "sliced": SLICED.but(length=67, key_width=37, value_width=67),
     "whole_heads": WHOLE_HEADS.but(length=65, key_width=63, value_width=127),
+    "deep": DEEP.but(key_width=293, value_width=147),
     "segmented": SEGMENTED.but(length=2053, key_width=37, value_width=67),
     "blocked": BLOCKED.but(length=1031, key_width=131, value_width=67),
     "single_block": SINGLE_BLOCK.but(length=131, key_width=257, value_width=129),

@@ -5,7 +5,9 @@ import pytest
 
 from tests.gpu.calls import (
     BLOCKED,
+    DEEP,
     SEGMENTED,
+    SEQUENCE_SCHEDULES,
     SINGLE_BLOCK,
     SLICED,
     STEP,
@@ -18,7 +20,7 @@ from tests.gpu.calls import (
     run,
 )
 from tests.gpu.transfers import map_arrays
-from tests.recurrent_cases import Inputs, Problem, assert_accurate, make_inputs
+from tests.recurrent_cases import FLOAT16_SCALES, Problem, assert_accurate, make_inputs, scaled, with_faded_state
 
 pytestmark = on_both_paths
 
@@ -26,26 +28,13 @@ DECAYS = [0, 1e-30, 0.37, 0.999999, 1, 1.001, -0.01]
 DECAY_PROBLEMS = {
     "sliced": SLICED.as_retnet(),
     "whole_heads": WHOLE_HEADS.but(length=130),
+    "deep": DEEP,
     "segmented": SEGMENTED.but(batch=2),
     "blocked": BLOCKED.but(batch=2, length=2100),
     "single_block": SINGLE_BLOCK.as_retnet(),
     "step": STEP,
 }
-# In each, all inputs and results fit float16, while something between them does not.
-FLOAT16_SCALES = {
-    "state_overflows": {"key": 300, "value": 300, "state": 1e5, "query": 1e-3, "grad_context": 1e-3},
-    "state_gradient_overflows": {"query": 300, "grad_context": 300, "grad_state": 1e5, "key": 1e-3, "value": 1e-3},
-    "scores_overflow": {"query": 300, "key": 300, "value": 1e-3, "grad_context": 1e-3},
-}
 each_wide_range_dtype = pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-
-
-def scaled(inputs: Inputs, **scales: float | np.ndarray) -> Inputs:
-    return inputs | {
-        name: (inputs[name].astype(np.float64) * scale).astype(inputs[name].dtype)
-        for name, scale in scales.items()
-        if inputs[name] is not None
-    }
 
 
 @pytest.mark.parametrize("decay", DECAYS)
@@ -60,6 +49,12 @@ def test_extreme_decay(problem: Problem, dtype: str, decay: float) -> None:
 @each_schedule
 def test_float16_intermediates_past_its_range(problem: Problem, scales: dict[str, float]) -> None:
     check_inputs(scaled(make_inputs(problem.but(dtype="float16").as_retnet()), **scales))
+
+
+@pytest.mark.parametrize("zeros", ["key", "value"])
+@each("problem", SEQUENCE_SCHEDULES)
+def test_float16_state_far_below_its_range(problem: Problem, zeros: str) -> None:
+    check_inputs(with_faded_state(problem, zeros))
 
 
 @each_wide_range_dtype

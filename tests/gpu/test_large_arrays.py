@@ -33,6 +33,7 @@ TEN_TIMES_USUAL = {
     "long": Problem(1, 8, 1, 655360, 64, 128),
     "bdh": Problem(32, 4, 1, 5120, 8192, 256, has_decay=False, **STATELESS),
     "bdh_long": Problem(2, 4, 1, 81920, 2048, 256),
+    "largest_state": Problem(1, 1, 1, 2100, 65536, 1024, "float32", **STATELESS),
 }
 
 

@@ -1,4 +1,4 @@
-"""The real kernels and plans, run on the CPU. With few multiprocessors, small problems take every schedule."""
+"""The real kernels and plans, run on the CPU."""
 
 import shutil
 
@@ -6,7 +6,17 @@ import numpy as np
 import pytest
 
 from tests.emulator.execute import execute, view_of
-from tests.recurrent_cases import DTYPES, INPUT_OF_GRADIENT, Problem, assert_accurate, make_inputs
+from tests.recurrent.schedules import any_schedule, blocked, preferring, segmented_sweeps, sliced_blocks, whole_sweeps
+from tests.recurrent_cases import (
+    DTYPES,
+    FLOAT16_SCALES,
+    INPUT_OF_GRADIENT,
+    Problem,
+    assert_accurate,
+    make_inputs,
+    scaled,
+    with_faded_state,
+)
 from warpmark.recurrent import planning
 from warpmark.runtime.device import Gpu
 
@@ -17,18 +27,20 @@ NARROW = Problem(1, 2, 1, 150, 40, 72)
 WIDE = Problem(1, 2, 1, 300, 136, 40)
 STATELESS = Problem(1, 2, 1, 150, 136, 136, has_state=False, has_grad_state=False)
 
-# The problem, the multiprocessors, and a kernel that shows the schedule to be the one meant.
+# The problem, the multiprocessors, the kind of schedule, and a kernel that shows it to be the one meant.
 SCHEDULES = {
-    "sliced": (NARROW, 132, "sweep_backward"),
-    "whole_heads": (NARROW, 2, "sweep_backward"),
-    "deep": (NARROW.but(key_width=72, value_width=40).as_retnet(), 2, "sweep_forward"),
-    "segmented": (Problem(1, 1, 1, 2100, 16, 24), 4, "segment_carry"),
-    "blocked": (WIDE, 3, "block_carry_term"),
-    "blocked_with_key": (WIDE.but(key_width=40, value_width=136).as_retnet(), 3, "block_carry_term"),
-    "symmetric": (STATELESS.but(include_current=True), 3, "block_scores"),
-    "unaligned": (Problem(2, 2, 1, 67, 5, 7), 132, "sweep_backward"),
-    "step": (Problem(2, 2, 1, 1, 40, 72), 132, "step"),
-    "split_step": (Problem(1, 2, 2, 1, 600, 72, include_current=True), 132, "step"),
+    "sliced": (NARROW, 132, whole_sweeps, "sweep_backward"),
+    "whole_heads": (NARROW.but(batch=3, length=70), 2, whole_sweeps, "sweep_backward"),
+    "deep": (Problem(2, 1, 1, 70, 296, 152).as_retnet(), 2, whole_sweeps, "sweep_forward"),
+    "segmented": (Problem(1, 1, 1, 1100, 16, 24), 8, segmented_sweeps, "segment_carry"),
+    "stretched": (Problem(1, 1, 1, 1100, 72, 24, has_grad_state=False), 6, segmented_sweeps, "segment_carry"),
+    "blocked": (WIDE, 3, blocked, "block_carry_term"),
+    "blocked_with_key": (WIDE.but(key_width=40, value_width=136).as_retnet(), 3, blocked, "block_carry_term"),
+    "sliced_blocks": (Problem(2, 3, 1, 40, 264, 72), 132, sliced_blocks, "block_carry_term"),
+    "symmetric": (STATELESS.but(include_current=True), 3, blocked, "block_scores"),
+    "unaligned": (Problem(2, 2, 1, 67, 5, 7), 132, whole_sweeps, "sweep_backward"),
+    "step": (Problem(2, 2, 1, 1, 40, 72), 132, any_schedule, "step"),
+    "split_step": (Problem(2, 2, 1, 1, 3100, 16, include_current=True), 132, any_schedule, "step"),
 }
 
 
@@ -45,42 +57,49 @@ def run(inputs, gpu, saves=False, need=GRADIENTS):
     return {name: array for name, array in results.items() if array is not None}, kernels
 
 
+def check(schedule, inputs, arch="sm_90a", **options):
+    _, multiprocessors, rule, _ = SCHEDULES[schedule]
+    with preferring(rule):
+        results, kernels = run(inputs, Gpu(arch, multiprocessors), **options)
+    assert_accurate(results, inputs)
+    return results, kernels
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("schedule", SCHEDULES)
 def test_hopper_kernels_match_the_reference(schedule, dtype):
-    problem, multiprocessors, telling_kernel = SCHEDULES[schedule]
-    inputs = make_inputs(problem.but(dtype=dtype))
-    results, kernels = run(inputs, Gpu("sm_90a", multiprocessors), saves=dtype != "float16")
+    problem, *_, telling_kernel = SCHEDULES[schedule]
+    _, kernels = check(schedule, make_inputs(problem.but(dtype=dtype)), saves=dtype != "bfloat16")
     assert telling_kernel in kernels
-    assert_accurate(results, inputs)
 
 
 @pytest.mark.parametrize(
-    ("schedule", "dtype"), [("whole_heads", "bfloat16"), ("sliced", "float32"), ("blocked", "bfloat16")]
+    ("schedule", "dtype"),
+    [("whole_heads", "float16"), ("sliced", "float32"), ("blocked", "bfloat16"), ("blocked", "float32")],
 )
 def test_portable_kernels_match_the_reference(schedule, dtype):
-    problem, multiprocessors, _ = SCHEDULES[schedule]
-    inputs = make_inputs(problem.but(dtype=dtype))
-    assert_accurate(run(inputs, Gpu("sm_80", multiprocessors))[0], inputs)
+    check(schedule, make_inputs(SCHEDULES[schedule][0].but(dtype=dtype)), "sm_80")
+
+
+@pytest.mark.parametrize("scales", FLOAT16_SCALES)
+@pytest.mark.parametrize("schedule", ["sliced", "blocked"])
+def test_float16_intermediates_past_its_range(schedule, scales):
+    check(
+        schedule, scaled(make_inputs(SCHEDULES[schedule][0].but(dtype="float16").as_retnet()), **FLOAT16_SCALES[scales])
+    )
+
+
+@pytest.mark.parametrize("zeros", ["key", "value"])
+@pytest.mark.parametrize("schedule", ["sliced", "blocked"])
+def test_float16_state_far_below_its_range(schedule, zeros):
+    check(schedule, with_faded_state(SCHEDULES[schedule][0], zeros))
 
 
 @pytest.mark.parametrize("name", GRADIENTS[:4])
 @pytest.mark.parametrize("schedule", ["whole_heads", "blocked"])
 def test_one_gradient_alone(schedule, name):
-    problem, multiprocessors, _ = SCHEDULES[schedule]
-    inputs = make_inputs(problem)
-    results, _ = run(inputs, Gpu("sm_90a", multiprocessors), need={name})
+    results, _ = check(schedule, make_inputs(SCHEDULES[schedule][0]), need={name})
     assert set(results) == {"context", "state", f"grad_{name}"}
-    assert_accurate(results, inputs)
-
-
-def test_windows_of_time_give_the_results_of_one(monkeypatch):
-    inputs, gpu = make_inputs(WIDE), Gpu("sm_90a", 3)
-    _, whole = run(inputs, gpu)
-    monkeypatch.setattr(planning, "SCRATCH_ALLOWANCE_BYTES", -(1 << 30))
-    results, windowed = run(inputs, gpu)
-    assert windowed.count("block_mix") > 2 * whole.count("block_mix")
-    assert_accurate(results, inputs)
 
 
 @pytest.mark.parametrize("empty", ["batch", "heads", "length", "key_width", "value_width"])

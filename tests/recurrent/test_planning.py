@@ -2,12 +2,15 @@
 
 import random
 import shutil
+from itertools import product
 
 import pytest
 
+from tests.gpu.calls import SCHEDULES
+from tests.recurrent.schedules import blocked, by_sizes, preferring, whole_sweeps
 from tests.recurrent.test_emulated_kernels import NARROW, WIDE, run
 from tests.recurrent_cases import DTYPES, Problem, assert_accurate, make_inputs
-from warpmark.recurrent import pieces, planning
+from warpmark.recurrent import choice, pieces, planning
 from warpmark.runtime.device import Gpu
 from warpmark.runtime.plan import SAVED
 from warpmark.runtime.views import View
@@ -35,6 +38,10 @@ def both_plans(problem, gpu=H100, saves=True, need=None):
     forward = planning.plan_forward(gpu, inputs, saves, problem.include_current, problem.has_grad_state)
     backward = planning.plan_backward(gpu, views, forward.sizes[SAVED] > 0, problem.include_current, need or inputs)
     return (forward, inputs), (backward, views)
+
+
+def sizes_of(problem):
+    return planning.Problem.checked(views_of(problem), problem.include_current).sizes
 
 
 def kernel_names(problem, **options):
@@ -79,6 +86,27 @@ def test_long_wide_problem_scans_between_blocks():
 @pytest.mark.parametrize(("batch", "expected"), [(256, ["step"]), (1, ["step", "finish"])])
 def test_one_token_takes_the_decoding_step(batch, expected):
     assert kernel_names(Problem(batch, 8, 1, 1, 4096, 128))[0] == expected
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("has_state", [False, True])
+def test_few_tokens_and_a_wide_state_fill_the_gpu(has_state, dtype):
+    (forward, _), _ = both_plans(Problem(1, 2, 1, 40, 32768, 256, dtype, has_state=has_state, has_grad_state=False))
+    assert all(launch.blocks > 100 for launch in forward.launches if launch.kernel.name != "finish")
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_gpu_tests_problems_take_the_schedules_of_their_names(dtype):
+    with preferring(by_sizes):
+        sizes = {name: sizes_of(problem.but(dtype=dtype)) for name, problem in SCHEDULES.items()}
+        chosen = {name: choice.forward(H100, each) for name, each in sizes.items()}
+    assert chosen["sliced"].slicing.blocks > 1 and chosen["sliced"].round.slice_chunks == 1
+    assert chosen["whole_heads"].round.block_sequences > 1
+    assert chosen["deep"].slicing.depth_slices > 1
+    assert chosen["segmented"].segment_length < SCHEDULES["segmented"].length
+    assert chosen["blocked"].length < SCHEDULES["blocked"].length
+    assert chosen["single_block"].length >= SCHEDULES["single_block"].length
+    assert chosen["sliced_blocks"].slice_depth < SCHEDULES["sliced_blocks"].key_width
 
 
 def test_saved_spares_the_backward_pass_its_scores():
@@ -142,6 +170,25 @@ def test_scratch_of_awkward_problems_is_bounded(name, dtype, gpu):
         assert_scratch_is_bounded(variant, gpu)
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("need", [None, {"decay"}, {"value"}, {"query"}], ids=str)
+def test_scratch_of_one_head_with_the_largest_state_is_bounded(need, dtype):
+    for length, has_state, has_grad_state in product((2, 300, 1100, 2100, 4100, 9000), (False, True), (False, True)):
+        problem = Problem(1, 1, 1, length, 65536, 1024, dtype, has_state=has_state, has_grad_state=has_grad_state)
+        assert_scratch_is_bounded(problem, H100, need=need)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("widths", [(16, 16), (64, 128), (256, 512), (8192, 256)])
+def test_ten_times_the_length_takes_ten_times_the_estimated_time_and_bounded_scratch(widths, dtype):
+    usual, long = (Problem(1, 4, 1, length, *widths, dtype) for length in (200_000, 2_000_000))
+    times = [
+        choice.forward(H100, each).us + choice.backward(H100, each, True).us for each in map(sizes_of, (usual, long))
+    ]
+    assert times[1] < 11 * times[0]
+    assert_scratch_is_bounded(long, H100)
+
+
 @pytest.mark.parametrize("grown", ["batch", "heads", "length"])
 @pytest.mark.parametrize("problem", [TRAIN, BDH, Problem(2, 4, 1, 8192, 2048, 256)], ids=["train", "bdh", "bdh_long"])
 def test_planning_ten_times_the_usual_size_is_little_more_work(problem, grown, monkeypatch):
@@ -154,11 +201,20 @@ def test_planning_ten_times_the_usual_size_is_little_more_work(problem, grown, m
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="the emulator needs g++")
-@pytest.mark.parametrize("cut", [(2, 3, 320), (1, 2, 320), (1, 1, 128)], ids=["sequences", "heads", "heads_and_time"])
-@pytest.mark.parametrize("problem", [NARROW, WIDE, WIDE.as_retnet()], ids=["narrow", "wide", "retnet"])
-def test_groups_give_the_results_of_the_whole(problem, cut, monkeypatch):
+@pytest.mark.parametrize(
+    "cut",
+    [(2, 3, 192, 136), (1, 2, 192, 136), (1, 1, 128, 136), (1, 1, 128, 64)],
+    ids=["sequences", "heads", "heads_and_time", "latent"],
+)
+@pytest.mark.parametrize(
+    ("problem", "rule"),
+    [(NARROW.but(key_width=72), whole_sweeps), (WIDE, blocked), (WIDE.as_retnet(), blocked)],
+    ids=["narrow", "wide", "retnet"],
+)
+def test_groups_give_the_results_of_the_whole(problem, rule, cut, monkeypatch):
     monkeypatch.setattr(pieces, "_cuts", lambda _: [pieces.Cut(*cut)])
-    inputs = make_inputs(problem.but(batch=3, heads=3, value_heads=3 if problem.has_key else 1))
-    results, kernels = run(inputs, Gpu("sm_90a", 3), saves=True)
+    inputs = make_inputs(problem.but(batch=3, heads=3, value_heads=3 if problem.has_key else 1, length=150))
+    with preferring(rule):
+        results, kernels = run(inputs, Gpu("sm_90a", 3), saves=True)
     assert kernels.count("finish") > 2
     assert_accurate(results, inputs)

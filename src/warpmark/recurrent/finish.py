@@ -6,9 +6,9 @@ from typing import NamedTuple
 from warpmark.recurrent.variants import plain_kernel
 from warpmark.runtime.params import Int64, Struct
 from warpmark.runtime.plan import Plan
-from warpmark.runtime.views import View, divide_up
+from warpmark.runtime.views import View, divide_up, round_up
 
-_THREADS = 256
+_THREADS, _MOST_RUNS = 256, 64
 _DECAY_SHARES = "decay shares"
 
 
@@ -23,17 +23,21 @@ class ArraySum(NamedTuple):
         return prod(self.total.shape[:-1]) * self.total.row_vectors
 
     @property
+    def runs(self) -> int:
+        return min(self.total.shape[0], divide_up(self.vectors, _THREADS), _MOST_RUNS)
+
+    @property
     def blocks(self) -> int:
-        return divide_up(self.vectors, _THREADS)
+        return round_up(divide_up(self.vectors, _THREADS), self.runs)
 
     @property
     def params(self) -> Struct:
         heads = self.total.shape[1]
         count = self.parts.shape[1] // heads if self.parts else 0
-        return self.parts, self.total, Int64(self.vectors), heads, count, self.blocks
+        return self.parts, self.total, Int64(self.vectors), heads, count, self.blocks, self.runs
 
 
-_NO_SUM = None, None, Int64(0), 0, 0, 0
+_NO_SUM = None, None, Int64(0), 0, 0, 0, 0
 
 
 def partial_target(plan: Plan, sums: list[ArraySum], total: View, heads: int, dtype: str | None = None) -> View:
@@ -62,7 +66,7 @@ def finish(plan: Plan, sums: list[ArraySum], grad_decay: View | None = None) -> 
         part = pair[0].parts.dtype if pair and pair[0].parts else element
         count = plan.sizes[_DECAY_SHARES] // (4 * heads) if heads else 0
         plan.launch(
-            plain_kernel("finish", _THREADS, 32, Element=element, Part=part),
+            plain_kernel("finish", _THREADS, 32, element=element, part=part),
             heads + sum(array_sum.blocks for array_sum in pair),
             *(array_sum.params for array_sum in pair),
             *[_NO_SUM] * (2 - len(pair)),

@@ -6,14 +6,9 @@ from typing import Any
 from warpmark.recurrent.planning import plan_forward
 from warpmark.runtime.arrays import Array
 from warpmark.runtime.device import open_device
-from warpmark.runtime.operation import Saved
+from warpmark.runtime.operation import ANY_ORIGIN, Saved
 from warpmark.runtime.plan import SAVED
 from warpmark.runtime.views import View
-
-
-class _AnyOrigin:
-    def __eq__(self, other: object) -> bool:
-        return True
 
 
 class Kept(Saved):
@@ -22,7 +17,7 @@ class Kept(Saved):
     __slots__ = ()
 
     def __init__(self, address: int = 0) -> None:
-        self._origin, self._address, self._owners = _AnyOrigin(), address, None
+        self._origin, self._address, self._owners = ANY_ORIGIN, address, None
 
     @property
     def memory(self) -> Array:

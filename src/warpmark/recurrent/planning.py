@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Collection, Mapping
 
-from warpmark.recurrent import blocked, step, sweep
+from warpmark.recurrent import blocked, choice, step, sweep
+from warpmark.recurrent.blocked_schedule import Blocking
 from warpmark.recurrent.finish import ArraySum, finish
-from warpmark.recurrent.pieces import Cut, groups, plan_within
-from warpmark.recurrent.problem import Gradients, Problem, window
-from warpmark.recurrent.scan import scan
+from warpmark.recurrent.pieces import Cut, SharedResult, groups, plan_within
+from warpmark.recurrent.problem import TOKEN_AXIS, Gradients, Problem, window
+from warpmark.recurrent.scan import scan_to_final
 from warpmark.runtime.checks import gradient_outputs, gradient_results, require, required, result
 from warpmark.runtime.device import Gpu
 from warpmark.runtime.plan import SCRATCH_ALLOWANCE_BYTES, Plan
@@ -46,7 +47,8 @@ def plan_backward(
     results = gradient_results(views, _GRADIENT_AXES, need)
     grads = Gradients(grad_context, grad_final, *results)
     if grads.decay:
-        problem, grads = problem.for_decay_gradient(), grads._replace(decay=grads.decay.along_heads())
+        problem = problem._replace(refines_states=problem.sizes.refines_for_decay)
+        grads = grads._replace(decay=grads.decay.along_heads())
     return _within_allowance(
         gpu, problem, views, results, lambda plan, cut: _backward(plan, problem, grads, is_saved, cut)
     )
@@ -79,12 +81,15 @@ def _forward(plan: Plan, problem: Problem, context: View, final_state: View | No
         finish(plan, [ArraySum(problem.state, final_state)] if final_state else [])
         return
     if problem.length == 1:
-        step.forward(plan, problem, context, final_state)
+        finish(plan, step.forward(plan, problem, context, final_state))
         return
-    saves = saves and cut.is_whole(problem)
+    saves = saves and cut.is_whole(problem) and choice.can_reuse(plan.gpu, problem.sizes, problem.decay is not None)
+    contexts = SharedResult(plan, "context parts", context, divide_up(problem.latent, cut.latent), problem.heads)
     for group_plan, group in groups(plan, problem, cut):
-        group_state = final_state and group.of(final_state)
-        _forward_windows(group_plan, group.of_each(problem), group.of(context), group_state, saves, cut.length)
+        part, group_state = contexts.part(group.latent_index), final_state and group.of(final_state, "state")
+        assert part is not None
+        _forward_windows(group_plan, group.of_each(problem), group.of(part), group_state, saves, cut.length)
+    contexts.finish()
 
 
 def _forward_windows(
@@ -95,11 +100,14 @@ def _forward_windows(
         problem = problem._replace(may_update_in_place=True)
     for start in range(0, problem.length, size):
         part = problem.window(start, start + size, carried if start else problem.state)
-        schedule = sweep if sweep.takes_forward(plan.gpu, part) else blocked
-        is_read_later = saves and (schedule is sweep) == sweep.takes_backward(plan.gpu, part)
+        schedule = choice.forward(plan.gpu, part.sizes)
         leaving = carried if start + size < problem.length else final_state
+        results = context.sliced(TOKEN_AXIS, start, start + size), leaving
         with plan.reusing_scratch():
-            schedule.forward(plan, part, window(context, start, start + size), leaving, is_read_later)
+            if isinstance(schedule, Blocking):
+                finish(plan, blocked.forward(plan, part, schedule, *results, saves))
+            else:
+                finish(plan, sweep.forward(plan, part, schedule, *results, saves))
 
 
 def _backward(plan: Plan, problem: Problem, grads: Gradients, is_saved: bool, cut: Cut) -> None:
@@ -107,36 +115,24 @@ def _backward(plan: Plan, problem: Problem, grads: Gradients, is_saved: bool, cu
         finish(plan, [ArraySum(None, total) for total in (grads.query, grads.value, grads.key) if total])
         finish(plan, [ArraySum(grads.final_state, grads.state)] if grads.state else [], grads.decay)
         return
-    is_saved = is_saved and cut.is_whole(problem)
-    # A gradient that several groups add to is written in parts, and summed at the end.
-    value_parts = decay_parts = None
-    if grads.value and grads.value.shape[1] == 1 and cut.heads < problem.heads:
-        value_parts = _parts(plan, "value parts", problem.dtype, problem.context_shape)
-    if grads.decay and cut.batch < problem.batch:
-        count = divide_up(problem.batch, cut.batch)
-        decay_parts = _parts(plan, "decay parts", "float32", (1, count * problem.heads, 1, 1))
+    is_saved = is_saved and cut.is_whole(problem) and choice.can_reuse(plan.gpu, problem.sizes, grads.decay is not None)
+    slices = divide_up(problem.latent, cut.latent)
+    value_heads = problem.heads if cut.heads < problem.heads else problem.value.shape[1]
+    values = SharedResult(plan, "value parts", grads.value, slices, value_heads)
+    decays = SharedResult(plan, "decay parts", grads.decay, divide_up(problem.batch, cut.batch) * slices, problem.heads)
     for group_plan, group in groups(plan, problem, cut):
-        first = group.first_sequence // cut.batch * problem.heads
-        decay = decay_parts.sliced(1, first, first + problem.heads) if decay_parts else grads.decay
-        group_grads = group.of_each(grads._replace(value=value_parts or grads.value, decay=decay))
+        decay = decays.part(group.batch_index * slices + group.latent_index)
+        group_grads = group.of_each(grads._replace(value=values.part(group.latent_index), decay=decay))
         _backward_windows(group_plan, group.of_each(problem), group_grads, is_saved, cut.length)
-    for parts, total in ((value_parts, grads.value), (decay_parts, grads.decay)):
-        if parts and total:
-            finish(plan, [ArraySum(parts, total)])
-
-
-def _parts(plan: Plan, buffer: str, dtype: str, shape: tuple[int, ...]) -> View:
-    """Unpadded, so that the value's parts are never larger than the context's gradient."""
-    parts = View.contiguous(buffer, dtype, shape)
-    plan.reserve(buffer, parts.nbytes)
-    return parts
+    values.finish()
+    decays.finish()
 
 
 def _backward_windows(plan: Plan, problem: Problem, grads: Gradients, is_saved: bool, size: int) -> None:
     parts = [problem.window(0, size, problem.state)]
     for start in range(size, problem.length, size):
         before, state = parts[-1], plan.allocate("float32", problem.state_shape)
-        scan(plan, before, before.recurrence(state))
+        scan_to_final(plan, before, before.recurrence(state))
         parts.append(problem.window(start, start + size, state))
 
     # Two buffers take turns, as a window's passes all read the gradient that one of them replaces.
@@ -149,9 +145,12 @@ def _backward_windows(plan: Plan, problem: Problem, grads: Gradients, is_saved: 
             for view in (grads.context, grads.query, grads.value, grads.key)
         )
         assert context is not None
-        schedule = sweep if sweep.takes_backward(plan.gpu, part) else blocked
+        schedule = choice.backward(plan.gpu, part.sizes, grads.decay is not None)
         with plan.reusing_scratch():
             part_grads = Gradients(context, entering, query, value, leaving, grads.decay, key)
-            sums = schedule.backward(plan, part, part_grads, is_saved)
+            if isinstance(schedule, Blocking):
+                sums = blocked.backward(plan, part, schedule, part_grads, is_saved)
+            else:
+                sums = sweep.backward(plan, part, schedule, part_grads, is_saved)
             finish(plan, sums, None if index else grads.decay)
         entering = leaving

@@ -1,20 +1,16 @@
 """The arrays of one recurrent problem, checked."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from warpmark.runtime.checks import require, require_float, require_rank, required
-from warpmark.runtime.views import View
+from warpmark.runtime.params import Struct, Tiled
+from warpmark.runtime.views import ITEM_BYTES, View
 
 MAX_LATENT = 65_536
 MAX_EMBEDDING = 1_024
 TOKEN_AXIS = 2
 AVERAGING_RUNS = 4  # sequences, or segments of one, over which rounding errors average out
-
-
-def by_value_rows(state: View | None) -> View | None:
-    """A [L,E] state as the kernels that contract over L hold it."""
-    return state and state.transposed()
 
 
 def window(view: View | None, start: int, stop: int) -> View | None:
@@ -29,6 +25,68 @@ class Recurrence(NamedTuple):
     initial: View | None
     final: View | None
     reverse: bool
+
+
+class Tiles(NamedTuple):
+    """Scores or states: StoredTiles in kernels/units.cuh. Only float16 has units."""
+
+    values: View
+    units: View | None
+
+    @staticmethod
+    def params(tiles: "Tiles | None", access: Callable[[View | None], Tiled]) -> Struct:
+        return access(tiles and tiles.values), tiles and tiles.units
+
+
+class Sizes(NamedTuple):
+    """All that the choice of a schedule knows of a problem."""
+
+    dtype: str
+    batch: int
+    heads: int
+    value_heads: int
+    length: int
+    latent: int
+    embedding: int
+    has_key: bool
+    has_state: bool
+
+    @property
+    def item_bytes(self) -> int:
+        return ITEM_BYTES[self.dtype]
+
+    @property
+    def tokens(self) -> int:
+        """Of all sequences and heads."""
+        return self.batch * self.heads * self.length
+
+    @property
+    def query_bytes(self) -> int:
+        return self.tokens * self.latent * self.item_bytes
+
+    @property
+    def context_bytes(self) -> int:
+        return self.tokens * self.embedding * self.item_bytes
+
+    @property
+    def value_bytes(self) -> int:
+        return self.context_bytes // self.heads * self.value_heads
+
+    @property
+    def state_bytes(self) -> int:
+        return self.batch * self.heads * self.latent * self.embedding * ITEM_BYTES["float32"]
+
+    @property
+    def input_token_bytes(self) -> float:
+        return ((1 + self.has_key) * self.query_bytes + self.value_bytes) / self.tokens
+
+    @property
+    def refines_for_decay(self) -> bool:
+        """With a long memory, a sequence's terms of the decay's gradient all share the states' rounding errors.
+
+        Several sequences average them out. Fewer get states whose updates keep twice as many bits.
+        """
+        return self.dtype != "float32" and self.batch < AVERAGING_RUNS
 
 
 class Problem(NamedTuple):
@@ -66,9 +124,9 @@ class Problem(NamedTuple):
         return self.query.dtype
 
     @property
-    def stored_dtype(self) -> str:
-        """The type of scores and states in scratch memory, where float16's range would not do."""
-        return "bfloat16" if self.dtype == "bfloat16" else "float32"
+    def sizes(self) -> Sizes:
+        shape = self.batch, self.heads, self.value.shape[1], self.length, self.latent, self.embedding
+        return Sizes(self.dtype, *shape, self.has_key, self.state is not None)
 
     @property
     def batch(self) -> int:
@@ -101,13 +159,6 @@ class Problem(NamedTuple):
     @property
     def state_shape(self) -> tuple[int, ...]:
         return self.batch, self.heads, self.latent, self.embedding
-
-    def for_decay_gradient(self) -> "Problem":
-        """With a long memory, a sequence's terms of the decay's gradient all share the states' rounding errors.
-
-        Several sequences average them out. Fewer get states whose updates keep 16 bits instead of 8.
-        """
-        return self._replace(refines_states=self.dtype == "bfloat16" and self.batch < AVERAGING_RUNS)
 
     def recurrence(self, final_state: View | None) -> Recurrence:
         return Recurrence(self.key, self.value, self.state, final_state, reverse=False)

@@ -1,22 +1,32 @@
 """Names the variants of this family's kernels."""
 
-from warpmark.runtime.compiler import Kernel
+from warpmark.runtime.compiler import Kernel, template_config
 from warpmark.runtime.device import Gpu
+from warpmark.runtime.views import round_up
 
 CHUNK = 64  # tokens that one step of a scan takes
-PARTS = {"bfloat16": 1, "float16": 2, "float32": 3}  # bfloat16 numbers to an operand: FullRange in tiles/format.cuh
+PANEL = 64  # columns of a tile that lie together in shared memory
+_RESERVED_BYTES = 1024  # of shared memory, by the driver for each block
 
 
-def tensor_kernel(gpu: Gpu, name: str, **config: str | int) -> Kernel:
-    """Three warpgroups and all of the shared memory, which the kernel fills with as many stages as fit."""
-    return Kernel("recurrent", name, 384, gpu.shared_bytes, tuple(config.items()), uses_tensor_cores=True)
+def tensor_kernel(gpu: Gpu, name: str, resident: int = 1, computing: int = 2, **config: str | int) -> Kernel:
+    """The Crew of kernels/crew.cuh, and an equal share of the shared memory, which it fills with stages."""
+    threads = 128 * (1 + computing + (gpu.is_hopper and config["element"] == "float32"))
+    shared_bytes = (gpu.shared_bytes + _RESERVED_BYTES) // resident - _RESERVED_BYTES
+    fields = template_config(**config, resident_blocks=resident)
+    return Kernel("recurrent", name, threads, shared_bytes, fields, uses_tensor_cores=True, resident_blocks=resident)
 
 
-def plain_kernel(name: str, threads: int, shared_bytes: int, **config: str | int) -> Kernel:
+def plain_kernel(name: str, threads: int, shared_bytes: int, /, **config: str | int) -> Kernel:
     """These are bound by memory, and need many threads to keep enough loads in flight."""
-    return Kernel("recurrent", name, threads, shared_bytes, tuple(config.items()), resident_blocks=768 // threads)
+    return Kernel("recurrent", name, threads, shared_bytes, template_config(**config), resident_blocks=768 // threads)
+
+
+def trimmed(columns: int) -> int:
+    """The narrowest product that covers so many columns."""
+    return round_up(columns, 16 if columns <= 160 else 32)
 
 
 def widest_accumulator(gpu: Gpu, dtype: str) -> int:
     """Split operands need a second accumulator, and only Hopper can give a warpgroup more registers."""
-    return 256 if gpu.is_hopper and PARTS[dtype] == 1 else 128
+    return 256 if gpu.is_hopper and dtype != "float32" else 128

@@ -5,30 +5,33 @@
 #include "recurrent/kernels/blocks.cuh"
 
 template <class Config> struct BlockCarryTerm {
-  using Stored = typename Config::Stored;
+  using Element = typename Config::Element;
   static constexpr int kThreads = kWarpgroupThreads, kRows = Config::kRows, kInFlight = 4;
 
   struct Params {
-    Matrix<Stored> states, adjoints;
-    BlockGrid grid;  // a tile is kRows rows of one snapshot
+    StoredTiles<Element> states, adjoints;
+    BlockGrid grid;  // a tile is kRows rows of a square with one unit
+    Divisor column_tiles;
   };
 
   static INLINE void run(const Params& p) {
-    constexpr int kWidth = Vector<Stored>::kWidth;
-    static_assert(kRows == kWarpgroupWarps * kInFlight);
+    constexpr int kWidth = Vector<Element>::kWidth, kRowStep = kThreads * kWidth / kUnitSide;
     const TilePlace place(p.grid, blockIdx.x);
-    const int row = place.within_block * kRows + warp_in_group() * kInFlight, snapshot = place.snapshot;
+    FlatIndex tile{u32(place.within_block)};
+    const int column = tile.take(p.column_tiles) * kUnitSide;
+    const Position corner{place.batch, place.snapshot, int(tile.rest) * kRows, column};
+    const Position at = corner.moved(threadIdx.x * kWidth / kUnitSide, threadIdx.x * kWidth % kUnitSide);
     ptx::follow_previous_kernel();
 
     float sum = 0.f;
-    KEEP_ROLLED for (int column = lane_index() * kWidth; column < p.states.columns; column += 32 * kWidth) {
-      Vector<Stored> states[kInFlight], adjoints[kInFlight];
-      p.states.from({place.batch, snapshot, row, column}).read_vectors(states, 1);
-      p.adjoints.from({place.batch, snapshot, row, column}).read_vectors(adjoints, 1);
+    KEEP_ROLLED for (int row = 0; row < kRows; row += kInFlight * kRowStep) {
+      Vector<Element> states[kInFlight], adjoints[kInFlight];
+      p.states.values.from(at.moved(row, 0)).read_vectors(states, kRowStep);
+      p.adjoints.values.from(at.moved(row, 0)).read_vectors(adjoints, kRowStep);
       UNROLL for (int i = 0; i < kInFlight; ++i) sum += states[i].dot(adjoints[i]);
     }
     const Power carry(decay_of(p.grid.decay, place.head), place.block_length);
-    const int first = (place.batch * p.grid.tiles_per_head + place.within_head) * kWarpgroupWarps;
-    write_decay_share(p.grid.decay_shares, first, place.head, sum * float(carry.slope));
+    const float share = carry.slope * p.states.unit_at(corner) * p.adjoints.unit_at(corner) * sum;
+    write_decay_share(p.grid.decay_shares, place.among_heads_tiles * kWarpgroupWarps, place.head, share);
   }
 };

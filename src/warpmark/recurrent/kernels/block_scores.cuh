@@ -5,17 +5,15 @@
 
 template <class Config> struct BlockScores {
   using Element = typename Config::Element;
-  using Stored = typename Config::Stored;
-  using Writer = TileWriter<Stored, 2>;
-  static constexpr int kThreads = kProductThreads, kSide = kProductRows;
-  using Stream =
-      ProductStream<FullRange<Element>, kSide, Config::kSharedBytes - SharedArena::kSmallBytes - Writer::kBytes>;
+  using Writer = StoredTileWriter<Element>;
+  static constexpr int kThreads = BlockCrew<Element>::kThreads, kSide = kProductRows;
+  using Stream = BlockStream<Element, kSide, Config::kSharedBytes - SharedArena::kSmallBytes - Writer::kBytes>;
 
   struct Params {
     TiledMatrix<Element> rows, columns;
-    TiledMatrix<Stored> scores;
-    TiledMatrix<Stored> slopes;          // if wanted: the scores' derivative by the decay
-    TiledMatrix<Stored> partner_slopes;  // if given: dotted with the unweighted scores, for the decay's gradient
+    StoredTiles<Element> scores;
+    StoredTiles<Element> slopes;          // if wanted: the scores' derivative by the decay
+    StoredTiles<Element> partner_slopes;  // if given: dotted with the unweighted scores, for the decay's gradient
     BlockGrid grid;
     int include_current;
     int rows_are_columns;
@@ -24,6 +22,7 @@ template <class Config> struct BlockScores {
 
   struct Tile : TilePlace {
     int row, column;  // within the block
+    int depth, slab_count;
     bool is_square;
 
     INLINE Tile(const Params& p, u32 tile) : TilePlace(p.grid, tile) {
@@ -31,12 +30,14 @@ template <class Config> struct BlockScores {
       while (earlier > later) earlier -= ++later;
       row = (p.mirrors ? earlier : later) * kSide;
       column = (p.mirrors ? later : earlier) * kSide;
+      depth = first_depth(p.grid);
+      slab_count = slabs(p.grid, p.rows.matrix.columns);
       is_square = p.rows_are_columns && row == column;
     }
     INLINE Factor<Element, false> factor(const TiledMatrix<Element>& source, int token) const {
-      return {source, {batch, head, block_start + token, 0}};
+      return {source, {batch, head, block_start + token, depth}};
     }
-    INLINE Position position() const { return {batch, head, block_start + row, column}; }
+    INLINE Position position() const { return {batch, sliced_head, block_start + row, column}; }
   };
 
   // Indexed by row - column within the tile, plus kSide.
@@ -49,32 +50,36 @@ template <class Config> struct BlockScores {
 
   INLINE explicit BlockScores(SharedArena& arena) : tables(*arena.take_small<LagTables>()), writer(arena) {}
 
-  static INLINE void run(const Params& p) { run_tiles<BlockScores>(p); }
-  static INLINE int slabs(const Params& p) { return divide_up(p.rows.matrix.columns, kPanel); }
+  static INLINE void run(const Params& p) { TileLoop<BlockScores>(p).run(); }
 
-  static INLINE void load(const Params& p, Stream& stream, const Tile& tile) {
-    stream.load(tile.factor(p.rows, tile.row), tile.factor(p.columns, tile.column), slabs(p), tile.is_square);
-    if (p.partner_slopes.matrix.exists()) stream.load_partner(p.partner_slopes, tile.position());
+  template <Side kLoader> static INLINE void load(const Params& p, Stream& stream, const Tile& tile) {
+    stream.template load<kLoader>(tile.factor(p.rows, tile.row), tile.factor(p.columns, tile.column), tile.slab_count,
+                                  tile.is_square);
+    if (p.partner_slopes.exists()) stream.template load_partner<kLoader>(p.partner_slopes.values, tile.position());
   }
 
   INLINE void compute(const Params& p, Stream& stream, const Tile& tile, int first_row) {
     fill_tables(p, tile);
     Accumulator<kSide> sums;
     sums.clear();
-    stream.multiply(sums, first_row, tile.factor(p.rows, tile.row), tile.factor(p.columns, tile.column), slabs(p), true,
-                    tile.is_square);
-    if (p.partner_slopes.matrix.exists()) tile.write_share(p.grid, first_row, stream.dot(sums, first_row).total());
+    stream.multiply(sums, first_row, tile.factor(p.rows, tile.row), tile.factor(p.columns, tile.column),
+                    tile.slab_count, true, tile.is_square);
+    if (p.partner_slopes.exists()) {
+      const float unit = p.partner_slopes.unit_at(tile.position());
+      tile.write_share(p.grid, first_row, stream.dot(sums, first_row).total() * unit);
+    }
+    if (tile.slice > 0 && p.grid.slice_depth == 0) return;
 
     const Position at = tile.position().moved(first_row, 0);
     const int origin = kSide + first_row + thread_row() - thread_column();
     KEEP_ROLLED for (int result = 0; result < 2; ++result) {
-      const TiledMatrix<Stored>& target = result == 0 ? p.scores : p.slopes;
-      if (!target.matrix.exists()) continue;
+      const StoredTiles<Element>& target = result == 0 ? p.scores : p.slopes;
+      if (!target.exists()) continue;
       const float* weight = (result == 0 ? tables.mask : tables.slope) + origin;
       Accumulator<kSide> weighted;
       UNROLL for (int i = 0; i < sums.kCount; ++i)
         weighted[i] = masked(sums[i], weight[row_offset(i) - column_offset(i)]);
-      writer.write(target, at, weighted, p.mirrors && tile.row == tile.column);
+      writer.store(target, at, weighted, 1.f, p.mirrors && tile.row == tile.column);
     }
   }
 

@@ -13,7 +13,7 @@ template <class Config> struct Finish {
     Matrix<Part> parts;
     Matrix<Element> total;
     i64 vectors;
-    int heads, count, blocks;
+    int heads, count, blocks, runs;
   };
 
   struct Params {
@@ -30,8 +30,11 @@ template <class Config> struct Finish {
       sum_array(block < p.first.blocks ? p.first : p.second, block < p.first.blocks ? block : block - p.first.blocks);
   }
 
-  static INLINE void sum_array(const ArraySum& sum, i64 block) {
-    const i64 vector = block * kThreads + threadIdx.x;
+  // Blocks work through `runs` sequences side by side. The parts of their first tokens were written last, and may
+  // still be in L2.
+  static INLINE void sum_array(const ArraySum& sum, u32 block) {
+    const i64 place = block % sum.runs * (sum.blocks / sum.runs) + block / sum.runs;
+    const i64 vector = place * kThreads + threadIdx.x;
     if (vector >= sum.vectors) return;
     const int row_vectors = divide_up(sum.total.columns, kWidth);
     const i64 row_index = vector / row_vectors, matrix = row_index / sum.total.rows;

@@ -1,12 +1,12 @@
-// The gradients of a narrow state, in three sweeps that store no states. One launch runs any of them, with
-// a head's blocks side by side so that they share their inputs in L2.
+// The gradients, in three sweeps that store no states. One launch runs any of them, with a head's blocks side by side
+// so that they share their inputs in L2.
 #pragma once
 
 #include "recurrent/kernels/sweep.cuh"
 
 template <class Config> struct SweepBackward {
   using Element = typename Config::Element;
-  static constexpr int kThreads = kSweepThreads;
+  static constexpr int kThreads = SweepCrew<Config>::kThreads;
 
   // The jobs are for the query's, the key's and the value's gradient.
   struct Params {
@@ -16,10 +16,10 @@ template <class Config> struct SweepBackward {
     Divisor blocks;
   };
 
-  using LatentPass = Sweep<Element, Config::kLatentPassDepth, Config::kLatentPassWidth, true, Config::kGradDecay,
-                           Config::kGradDecay && Config::kHasKey, Config::kRefined, Config::kSharedBytes>;
-  using ValuePass = Sweep<Element, Config::kValuePassDepth, Config::kValuePassWidth, Config::kHasKey, false, false,
-                          false, Config::kSharedBytes>;
+  using LatentPass = SweepStages<Config, Config::kLatentPassDepth, Config::kLatentPassWidth, true, Config::kGradDecay,
+                                 Config::kRefined>;
+  using ValuePass =
+      SweepStages<Config, Config::kValuePassDepth, Config::kValuePassWidth, Config::kHasKey, false, false>;
   static constexpr bool kOneShape =
       Config::kLatentPassDepth == Config::kValuePassDepth && Config::kLatentPassWidth == Config::kValuePassWidth;
 
@@ -27,7 +27,7 @@ template <class Config> struct SweepBackward {
     FlatIndex unit{blockIdx.x};
     const int block = unit.take(p.blocks), job = (block >= p.key_start) + (block >= p.value_start);
     const int slice = block - (job == 0 ? 0 : job == 1 ? p.key_start : p.value_start);
-    if (kOneShape || job < 2) LatentPass(p.jobs[job], p.timeline, unit, slice).run();
-    else if constexpr (!kOneShape) ValuePass(p.jobs[2], p.timeline, unit, slice).run();
+    if (kOneShape || job < 2) sweep(LatentPass(p.jobs[job], p.timeline, unit, slice));
+    else if constexpr (!kOneShape) sweep(ValuePass(p.jobs[2], p.timeline, unit, slice));
   }
 };

@@ -1,11 +1,11 @@
-// The context of a narrow state, in one sweep.
+// The context, in one sweep.
 #pragma once
 
 #include "recurrent/kernels/sweep.cuh"
 
 template <class Config> struct SweepForward {
   using Element = typename Config::Element;
-  static constexpr int kThreads = kSweepThreads;
+  static constexpr int kThreads = SweepCrew<Config>::kThreads;
 
   struct Params {
     SweepJob<Element> job;
@@ -13,11 +13,11 @@ template <class Config> struct SweepForward {
     Divisor blocks;  // of one head's segment
   };
 
+  using Pass = SweepStages<Config, Config::kDepth, Config::kWidth, Config::kHasKey, false, false>;
+
   static INLINE void run(const Params& p) {
     FlatIndex unit{blockIdx.x};
     const int slice = unit.take(p.blocks);
-    Sweep<Element, Config::kDepth, Config::kWidth, Config::kHasKey, false, false, false, Config::kSharedBytes>(
-        p.job, p.timeline, unit, slice)
-        .run();
+    sweep(Pass(p.job, p.timeline, unit, slice));
   }
 };
