@@ -14,7 +14,7 @@ template <class Element> INLINE float widen(Element value) {
 }
 
 // A value as the sum of kParts 16-bit numbers, largest first. Three bfloat16 parts hold a float32 over nearly
-// its whole range, and two hold a float16.
+// its whole range.
 template <class Number_, int kParts_ = 1> struct Format {
   using Number = Number_;
   static constexpr int kParts = kParts_;
@@ -37,12 +37,6 @@ template <class Number_, int kParts_ = 1> struct Format {
     return sum;
   }
 };
-
-// An element type's precision with float32's range, for products whose intermediates may outgrow float16.
-template <class Element>
-using FullRange = Format<bfloat16, kSame<Element, float>     ? 3
-                                   : kSame<Element, float16> ? 2
-                                                             : 1>;
 
 // The operands that hold elements exactly.
 template <class Element>

@@ -148,23 +148,3 @@ INLINE void start_load(Tile tile, const TiledMatrix<Element>& source, Position a
   }
   load_through_registers(tile, source, at, wait_for_tile);
 }
-
-// Loads that split have one square in flight, so a warpgroup asks L2 for a tile some time before it is needed.
-template <class Tile, class Element> INLINE void prefetch(const TiledMatrix<Element>& source, Position at) {
-  if constexpr (!kIsNative<Element, typename Tile::Format>) {
-#if HOPPER && ALL_ALIGNED
-    if (uniform_warp_index() % kWarpgroupWarps == 1 && ptx::is_elected()) {
-      for_each_box<Tile::kRows, Tile::kColumns>(source, at, [&](u32, Position box) INLINE_LAMBDA {
-        ptx::prefetch_box(source.map, box.column, box.row, box.head, box.batch);
-      });
-    }
-#else
-    constexpr u32 kLineWidth = 128 / sizeof(Element), kLinesPerRow = Tile::kColumns / kLineWidth;
-    const Region<Element> region = source.from(at);
-    KEEP_ROLLED for (u32 line = thread_in_group(); line < Tile::kRows * kLinesPerRow; line += kWarpgroupThreads) {
-      const int row = line / kLinesPerRow, column = line % kLinesPerRow * kLineWidth;
-      if (region.holds(row, column)) ptx::prefetch_to_l2(region.at(row, column));
-    }
-#endif
-  }
-}

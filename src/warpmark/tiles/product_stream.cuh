@@ -6,7 +6,6 @@
 #include "tiles/multiply.cuh"
 
 constexpr int kProductRows = 2 * kTileRows;
-constexpr int kProductThreads = 3 * kWarpgroupThreads;
 
 // One factor of a product, from a position on. Its vectors are its rows, or if transposed its columns.
 template <class Element, bool kTransposed> struct Factor {
@@ -28,10 +27,8 @@ struct ProductStream {
   using LeftSlab = SharedTile<Format, kRows, kPanel>;
   using Stage = SharedTile<Format, kRows + kColumns, kPanel>;
   static constexpr int kStages = lesser(kRows == kProductRows ? 6 : 12, kBytesAvailable / Stage::kBytes);
-  static constexpr int kLoaderRegisters = Format::kParts == 1 ? 56 : 104;
-  static constexpr int kMultiplierRegisters = (504 - kLoaderRegisters) / 2;
   static constexpr int kLead = lesser(3, kStages - 1), kLeadBarrier = 1;
-  static_assert(kStages >= 1);
+  static_assert(kStages >= 1 && Format::kParts == 1);
 
   Ring<Stage, kStages, kBlocks> ring;
   u32 turn = 0;
@@ -43,8 +40,6 @@ struct ProductStream {
     KEEP_ROLLED for (int slab = 0; slab < slabs; ++slab, ++turn) {
       const auto left_slab = left_tile<Left>();
       const auto right_slab = right_tile<Right>();
-      prefetch<typename Left::template Slab<Format, kRows>>(left.source, left.slab(slab + 1));
-      prefetch<typename Right::template Slab<Format, kColumns>>(right.source, right.slab(slab + 1));
       start_load<1, true>(left_slab, left.source, left.slab(slab), ring.vacancy(turn));
       if (!is_square) start_load<kBlocks, true>(right_slab, right.source, right.slab(slab), ring.vacancy(turn));
       ring.vacancy(turn).publish();
@@ -58,7 +53,7 @@ struct ProductStream {
                        Factor<RightElement, kRightTransposed> right, int slabs, bool accumulates,
                        bool is_square = false) {
     // A slab is released one turn late, so that the tensor cores always have the next one queued.
-    constexpr bool kOverlaps = HOPPER && Format::kParts == 1;
+    constexpr bool kOverlaps = HOPPER;
     if (!kOverlaps && !accumulates) sums.clear();
     KEEP_ROLLED for (int slab = 0; slab < slabs; ++slab, ++turn) {
       const Operand<decltype(left_tile<decltype(left)>()), kLeftTransposed> a{left_tile<decltype(left)>(), first_row};
@@ -74,7 +69,7 @@ struct ProductStream {
         finish_products<1>();
         if (slab > 0) ring.release(turn - 1);
       } else {
-        start_sum<lesser(kColumns, HOPPER ? 128 : kPanel)>(sums, a, b);
+        start_sum<kPanel>(sums, a, b);
         ring.release(turn);
       }
     }

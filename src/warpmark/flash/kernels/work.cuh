@@ -45,7 +45,7 @@ template <class Element> INLINE Region<Element> only_if(bool exists, Region<Elem
 
 // Attention's intermediates stay within float16's range, so only float32 is split.
 template <class Element>
-using AttentionFormat = typename Choose<kSame<Element, float>, FullRange<float>, Format<Element>>::Type;
+using AttentionFormat = OperandFormat<Element>;
 
 struct Heads {
   Divisor group, key_heads, value_slices;
