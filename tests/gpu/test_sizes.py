@@ -24,8 +24,8 @@ RAGGED_LENGTHS = {
     "sliced": (SLICED, [2, 15, 17, 63, 64, 65, 127, 129, 251, 257, 769]),
     "whole_heads": (WHOLE_HEADS, [1, 2, 63, 64, 129, 193]),
     "segmented": (SEGMENTED, [2003, 2047, 2049, 4097]),
-    "blocked": (BLOCKED, [2, 127, 129, 255, 256, 257, 511, 513, 1023, 1025, 2049]),
-    "single_block": (SINGLE_BLOCK, [2, 127, 128, 129, 257, 1031]),
+    "blocked": (BLOCKED, [2, 33, 64, 65, 127, 129, 255, 256, 257, 511, 513, 1023, 1025, 2049]),
+    "single_block": (SINGLE_BLOCK, [2, 33, 64, 65, 127, 128, 129, 257, 1031]),
 }
 # In 16-bit types, the widths that are a multiple of 8 take the aligned loader, and the rest the other.
 RAGGED_WIDTHS = [(1, 1), (1, 72), (40, 1), (8, 8), (63, 65), (65, 63), (127, 128), (128, 129), (129, 127), (257, 255)]

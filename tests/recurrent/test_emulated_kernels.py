@@ -38,6 +38,7 @@ SCHEDULES = {
     "blocked_with_key": (WIDE.but(key_width=40, value_width=136).as_retnet(), 3, blocked, "block_carry_term"),
     "sliced_blocks": (Problem(2, 3, 1, 40, 264, 72), 132, sliced_blocks, "block_carry_term"),
     "symmetric": (STATELESS.but(include_current=True), 3, blocked, "block_scores"),
+    "short_symmetric": (STATELESS.but(batch=3, length=21), 2, blocked, "block_scores"),
     "unaligned": (Problem(2, 2, 1, 67, 5, 7), 132, whole_sweeps, "sweep_backward"),
     "step": (Problem(2, 2, 1, 1, 40, 72), 132, any_schedule, "step"),
     "split_step": (Problem(2, 2, 1, 1, 3100, 16, include_current=True), 132, any_schedule, "step"),

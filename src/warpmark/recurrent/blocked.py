@@ -5,16 +5,16 @@ Within a block the context is the quadratic form, lower triangle only. A scan st
 
 from typing import NamedTuple
 
-from warpmark.recurrent.blocked_schedule import TILE_ROWS, Blocking, mix_columns
+from warpmark.recurrent.blocked_schedule import TILE_ROWS, Blocking, mix_columns, tile_bands
 from warpmark.recurrent.finish import ArraySum, decay_shares, partial_target
 from warpmark.recurrent.problem import Gradients, Problem, Recurrence, Tiles
 from warpmark.recurrent.scan import Scan, scan_to_final
-from warpmark.recurrent.variants import plain_kernel, tensor_kernel
+from warpmark.recurrent.variants import banded_kernel, plain_kernel, resident_blocks
 from warpmark.runtime.params import Divisor, Struct, by_rows, loaded, stored
 from warpmark.runtime.plan import SAVED, SCRATCH, Plan
 from warpmark.runtime.views import View, divide_up
 
-_SHARES_PER_TILE = 8
+_WARPS_PER_BAND = 4  # each writes a share of the decay's gradient
 _CARRY_TERM_ROWS, _CARRY_TERM_WARPS = 64, 4
 
 
@@ -30,6 +30,8 @@ class Blocks:
     def __init__(self, plan: Plan, problem: Problem, blocking: Blocking) -> None:
         self.plan, self.problem, self.length, self.slice_depth = plan, problem, blocking.length, blocking.slice_depth
         self.count, self.slices = divide_up(problem.length, self.length), divide_up(problem.latent, self.slice_depth)
+        self.bands = tile_bands(plan.gpu, problem.sizes)
+        self.room = plan.gpu.multiprocessors * resident_blocks(plan.gpu, self.bands)
         last_length = problem.length - (self.count - 1) * self.length
         self.row_tiles = self.length // TILE_ROWS, divide_up(last_length, TILE_ROWS)  # of a block, and of the last
 
@@ -97,13 +99,13 @@ class Blocks:
         problem, (whole, last) = self.problem, (side * (side + 1) // 2 for side in self.row_tiles)
         tiles, grid = self._grid(
             (whole, last),
-            _SHARES_PER_TILE * bool(partner_slopes),
+            self.bands * _WARPS_PER_BAND * bool(partner_slopes),
             is_sliced=is_over_latent or bool(partner_slopes),
             is_over_latent=is_over_latent,
         )
         self.plan.launch(
-            tensor_kernel(self.plan.gpu, "block_scores", element=problem.dtype),
-            min(tiles, self.plan.gpu.multiprocessors),
+            banded_kernel(self.plan.gpu, "block_scores", self.bands, element=problem.dtype),
+            min(tiles, self.room),
             *(loaded(rows), loaded(columns), Tiles.params(scores, stored), Tiles.params(slopes, stored)),
             *(Tiles.params(partner_slopes, loaded), grid, problem.include_current, rows == columns, mirrors),
         )
@@ -127,21 +129,15 @@ class Blocks:
         partner = snapshots and partner
         if not output and not partner:
             return
-        columns = mix_columns(gpu, problem.dtype, values.shape[3])
+        columns = mix_columns(gpu, problem.sizes, values.shape[3])
         whole, last = (rows * divide_up(values.shape[3], columns) for rows in self.row_tiles)
-        shares = _SHARES_PER_TILE * bool(partner)
+        shares = self.bands * _WARPS_PER_BAND * bool(partner)
         tiles, grid = self._grid((whole, last), shares, is_sliced=not is_latent, is_over_latent=not is_latent)
-        resident = min(tiles, gpu.multiprocessors)
+        resident = min(tiles, self.room)
         stateless_block = -1 if recurrence.initial and snapshots else (self.count - 1) * recurrence.reverse
+        config = {"columns": columns, "reverse": recurrence.reverse, "is_latent": is_latent}
         self.plan.launch(
-            tensor_kernel(
-                gpu,
-                "block_mix",
-                element=problem.dtype,
-                columns=columns,
-                reverse=recurrence.reverse,
-                is_latent=is_latent,
-            ),
+            banded_kernel(gpu, "block_mix", self.bands, element=problem.dtype, **config),
             resident,
             *(loaded(queries), Tiles.params(snapshots, loaded), Tiles.params(scores, loaded), loaded(values)),
             *(loaded(partner), stored(output), grid, *map(Divisor, (*self.row_tiles, resident))),

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from warpmark.recurrent.estimates import BLOCK_START_US, launch_us, products_us, summing_us
 from warpmark.recurrent.problem import Sizes
 from warpmark.recurrent.scan import Scan
-from warpmark.recurrent.variants import PANEL, widest_accumulator
+from warpmark.recurrent.variants import PANEL, resident_blocks, widest_accumulator
 from warpmark.runtime.device import Gpu
 from warpmark.runtime.views import divide_up, round_up
 
@@ -20,8 +20,7 @@ _PRODUCTS_PER_STORED_NUMBER = {"bfloat16": 440, "float16": 440, "float32": 147}
 _DEEPEST_FLOAT16_SUM = 16384
 _TILE_US = 0.8  # beside its products
 _PRODUCTS_SLOWDOWN = {"bfloat16": 1.25, "float16": 1.85, "float32": 1.12}
-_LEFT_FACTOR_COLUMNS = 20.0  # whose products take as long as that factor's loads
-_HALF_TILE_SHARE = 0.8
+_LEFT_FACTOR_COLUMNS = 20  # whose products take as long as that factor's loads
 _MOST_WAVES, _MOST_BLOCKS_JOINED = 4, 4
 
 
@@ -31,11 +30,17 @@ class Blocking(NamedTuple):
     slice_depth: int  # the part of L that a tile of scores or of an E-wide output covers
 
 
-def mix_columns(gpu: Gpu, dtype: str, width: int) -> int:
+def tile_bands(gpu: Gpu, sizes: Sizes) -> int:
+    """Of 64 rows each. float32 is too slow to multiply padding, so its shortest sequences get smaller tiles."""
+    return 1 if sizes.length <= PANEL and sizes.dtype == "float32" and gpu.is_hopper else 2
+
+
+def mix_columns(gpu: Gpu, sizes: Sizes, width: int) -> int:
     """Of a tile of outputs."""
-    if width <= PANEL or (dtype == "float32" and not gpu.is_hopper):  # which leaves registers for a second accumulator
+    has_few_registers = sizes.dtype == "float32" and (not gpu.is_hopper or tile_bands(gpu, sizes) == 1)
+    if width <= PANEL or has_few_registers:
         return PANEL
-    return widest_accumulator(gpu, dtype) if width > 2 * PANEL else 2 * PANEL
+    return widest_accumulator(gpu, sizes.dtype) if width > 2 * PANEL else 2 * PANEL
 
 
 def _block_lengths(sizes: Sizes) -> set[int]:
@@ -50,28 +55,30 @@ class _Estimate:
     def __init__(self, gpu: Gpu, sizes: Sizes, length: int) -> None:
         self.gpu, self.sizes, self.length = gpu, sizes, length
         self.heads, self.blocks = sizes.batch * sizes.heads, divide_up(sizes.length, length)
+        self.bands = tile_bands(gpu, sizes)
+        self.room = gpu.multiprocessors * resident_blocks(gpu, self.bands)
         self.row_tiles = self.heads * divide_up(sizes.length, TILE_ROWS)
         whole, last = length // TILE_ROWS, divide_up(sizes.length - (self.blocks - 1) * length, TILE_ROWS)
         self.score_tiles = self.heads * ((self.blocks - 1) * whole * (whole + 1) + last * (last + 1)) // 2
         self.score_bytes = self.score_tiles * min(TILE_ROWS, sizes.length) ** 2 * sizes.item_bytes
 
     def _tiles_us(self, tiles: int, columns: int, depth: float, nbytes: float) -> float:
+        """Tiles of one band run two at a time, each as long as a tile of two bands."""
         dtype, paid_columns = self.sizes.dtype, columns + _LEFT_FACTOR_COLUMNS
-        if self.sizes.length <= PANEL and dtype == "float32":  # one warpgroup has no rows
-            paid_columns *= _HALF_TILE_SHARE
         tile_us = _TILE_US + _PRODUCTS_SLOWDOWN[dtype] * products_us(dtype, TILE_ROWS * paid_columns * depth)
-        return launch_us(self.gpu, BLOCK_START_US + divide_up(tiles, self.gpu.multiprocessors) * tile_us, nbytes)
+        return launch_us(self.gpu, BLOCK_START_US + divide_up(tiles, self.room) * tile_us, nbytes)
 
     def scores_us(self, depth: int, slices: int, results: int) -> float:
         """For rows and columns that are `depth` deep in all."""
         nbytes = self.sizes.tokens * depth * self.sizes.item_bytes + slices * results * self.score_bytes
-        return self._tiles_us(self.score_tiles * slices, TILE_ROWS, round_up(divide_up(depth, slices), PANEL), nbytes)
+        slice_depth = round_up(divide_up(depth, slices), PANEL)
+        return self._tiles_us(self.score_tiles * slices, self.bands * PANEL, slice_depth, nbytes)
 
     def mix_us(self, depth: int, width: int, slices: int, has_initial: bool, streams: int = 2) -> float:
         """`streams` counts the arrays of the output's width that it reads or writes."""
-        sizes, columns = self.sizes, mix_columns(self.gpu, self.sizes.dtype, width)
+        sizes, columns = self.sizes, mix_columns(self.gpu, self.sizes, width)
         state_share = 1 if has_initial else max(0, 1 - self.length / sizes.length)
-        tokens = TILE_ROWS * self.score_tiles / self.row_tiles
+        tokens = self.bands * PANEL * self.score_tiles / self.row_tiles
         numbers = state_share * depth * (sizes.tokens + self.heads * self.blocks * width)
         nbytes = (
             numbers + (streams + slices - 1) * sizes.tokens * width
@@ -90,7 +97,7 @@ def _with_length(gpu: Gpu, sizes: Sizes, length: int) -> Iterator[Blocking]:
     scan_us = estimate.snapshots_us(sizes.has_state, False)
     fewest = divide_up(latent, _DEEPEST_FLOAT16_SUM) if sizes.dtype == "float16" else 1
     counts = {1} | {
-        waves * gpu.multiprocessors // tiles
+        waves * estimate.room // tiles
         for waves in range(1, _MOST_WAVES + 1)
         for tiles in (estimate.score_tiles, estimate.row_tiles * divide_up(sizes.embedding, TILE_ROWS))
     }

@@ -10,19 +10,35 @@ from warpmark.recurrent.sweep_schedule import Backward, Forward
 from warpmark.runtime.device import Gpu
 
 _BY_TIME = attrgetter("us")
+_WIDEST_ALWAYS_SWEPT = 128  # blocks would seldom be faster, and would add kernels to compile
+
+
+def _may_block(sizes: Sizes, has_sweeps: bool) -> bool:
+    return not has_sweeps or max(sizes.latent, sizes.embedding) > _WIDEST_ALWAYS_SWEPT
+
+
+def _kept_segment_length(before: Forward | Blocking, sizes: Sizes, grad_decay: bool) -> int:
+    """Of the segments whose states a backward sweep can take from the forward pass, or zero."""
+    is_refined = grad_decay and sizes.refines_for_decay
+    return before.segment_length if isinstance(before, Forward) and not is_refined else 0
 
 
 def forward_options(gpu: Gpu, sizes: Sizes) -> list[Forward | Blocking]:
-    return [*sweep_schedule.forward_options(gpu, sizes), *blocked_schedule.forward_options(gpu, sizes)]
+    options: list[Forward | Blocking] = [*sweep_schedule.forward_options(gpu, sizes)]
+    if _may_block(sizes, bool(options)):
+        options += blocked_schedule.forward_options(gpu, sizes)
+    return options
 
 
 def backward_options(gpu: Gpu, sizes: Sizes, grad_decay: bool) -> list[Backward | Blocking]:
-    """They count on a Saved, as a call without one is rarely in a hurry."""
+    """Their estimates count on a Saved, so that the choice is the same without one."""
     before = forward(gpu, sizes)
-    keeps_states = isinstance(before, Forward) and not (grad_decay and sizes.refines_for_decay)
-    sweeps = sweep_schedule.backward_options(gpu, sizes, grad_decay, before.segment_length if keeps_states else 0)  # type: ignore[union-attr]
-    kept = before if isinstance(before, Blocking) else None
-    return [*sweeps, blocked_schedule.backward_option(gpu, sizes, grad_decay, kept)]
+    kept_length = _kept_segment_length(before, sizes, grad_decay)
+    options: list[Backward | Blocking] = [*sweep_schedule.backward_options(gpu, sizes, grad_decay, kept_length)]
+    if _may_block(sizes, bool(options)):
+        kept = before if isinstance(before, Blocking) else None
+        options.append(blocked_schedule.backward_option(gpu, sizes, grad_decay, kept))
+    return options
 
 
 @lru_cache(maxsize=256)
@@ -38,6 +54,6 @@ def backward(gpu: Gpu, sizes: Sizes, grad_decay: bool) -> Backward | Blocking:
 def can_reuse(gpu: Gpu, sizes: Sizes, grad_decay: bool) -> bool:
     """Whether the backward pass reads the intermediates that the forward pass makes."""
     before, after = forward(gpu, sizes), backward(gpu, sizes, grad_decay)
-    if isinstance(before, Forward) and isinstance(after, Backward):
-        return before.segment_length == after.segment_length and not (grad_decay and sizes.refines_for_decay)
-    return isinstance(before, Blocking) and isinstance(after, Blocking)
+    if isinstance(after, Backward):
+        return after.segment_length == _kept_segment_length(before, sizes, grad_decay)
+    return isinstance(before, Blocking)

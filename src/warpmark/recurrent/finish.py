@@ -4,7 +4,7 @@ from math import prod
 from typing import NamedTuple
 
 from warpmark.recurrent.variants import plain_kernel
-from warpmark.runtime.params import Int64, Struct
+from warpmark.runtime.params import Divisor, Int64, Struct
 from warpmark.runtime.plan import Plan
 from warpmark.runtime.views import View, divide_up, round_up
 
@@ -32,12 +32,13 @@ class ArraySum(NamedTuple):
 
     @property
     def params(self) -> Struct:
-        heads = self.total.shape[1]
+        _, heads, rows, _ = self.total.shape
         count = self.parts.shape[1] // heads if self.parts else 0
-        return self.parts, self.total, Int64(self.vectors), heads, count, self.blocks, self.runs
+        divisors = map(Divisor, (self.total.row_vectors, rows, heads, self.runs))
+        return self.parts, self.total, Int64(self.vectors), *divisors, count, self.blocks, self.blocks // self.runs
 
 
-_NO_SUM = None, None, Int64(0), 0, 0, 0, 0
+_NO_SUM = None, None, Int64(0), *[Divisor(0)] * 4, 0, 0, 0
 
 
 def partial_target(plan: Plan, sums: list[ArraySum], total: View, heads: int, dtype: str | None = None) -> View:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from warpmark.recurrent.estimates import BLOCK_START_US, STATE_NUMBERS_PER_US, launch_us, products_us
 from warpmark.recurrent.problem import Problem, Recurrence, Sizes, Tiles
-from warpmark.recurrent.variants import CHUNK, plain_kernel, tensor_kernel, trimmed, widest_accumulator
+from warpmark.recurrent.variants import CHUNK, banded_kernel, plain_kernel, resident_blocks, trimmed, widest_accumulator
 from warpmark.runtime.device import Gpu
 from warpmark.runtime.params import Divisor, loaded, stored
 from warpmark.runtime.plan import SCRATCH, Plan
@@ -75,12 +75,8 @@ class Scan(NamedTuple):
         return self.sizes.batch * self.sizes.heads * self.depth_slices * self.row_slices
 
     @property
-    def _resident(self) -> int:
-        return 2 if self.bands == 1 and self.gpu.is_hopper else 1
-
-    @property
     def _room(self) -> int:
-        return self.gpu.multiprocessors * self._resident
+        return self.gpu.multiprocessors * resident_blocks(self.gpu, self.bands)
 
     @property
     def _chunk_us(self) -> float:
@@ -155,9 +151,9 @@ class Scan(NamedTuple):
         block_length: int,
     ) -> None:
         columns, rows = recurrence[:2] if self.is_transposed else recurrence[1::-1]
-        config = {"depth": self.depth, "bands": self.bands, "refined": problem.refines_states}
+        config = {"depth": self.depth, "refined": problem.refines_states}
         plan.launch(
-            tensor_kernel(self.gpu, "state_scan", self._resident, self.bands, element=problem.dtype, **config),
+            banded_kernel(self.gpu, "state_scan", self.bands, element=problem.dtype, **config),
             self._blocks * timeline.segments,
             *(loaded(columns), loaded(rows), Tiles.params(snapshots, stored), timeline, *map(self._held, ends)),
             *map(Divisor, (self.depth_slices, self.row_slices, block_length // CHUNK)),

@@ -43,9 +43,6 @@ class Backward(NamedTuple):
     adds: bool  # the key's pass follows the query's, and adds to its output
     rounds: tuple[tuple[tuple[int, ...], Round], ...]  # each with its passes
 
-    def slicing(self, index: int) -> Slicing:
-        return self.value_slicing if index == VALUE else self.latent_slicing
-
 
 def _round(
     gpu: Gpu, sizes: Sizes, passes: Sequence[Slicing], segment_length: int, shares: bool, token_bytes: float

@@ -9,12 +9,21 @@ PANEL = 64  # columns of a tile that lie together in shared memory
 _RESERVED_BYTES = 1024  # of shared memory, by the driver for each block
 
 
-def tensor_kernel(gpu: Gpu, name: str, resident: int = 1, computing: int = 2, **config: str | int) -> Kernel:
+def tensor_kernel(gpu: Gpu, name: str, resident: int = 1, computing: int = 2, /, **config: str | int) -> Kernel:
     """The Crew of kernels/crew.cuh, and an equal share of the shared memory, which it fills with stages."""
     threads = 128 * (1 + computing + (gpu.is_hopper and config["element"] == "float32"))
     shared_bytes = (gpu.shared_bytes + _RESERVED_BYTES) // resident - _RESERVED_BYTES
     fields = template_config(**config, resident_blocks=resident)
     return Kernel("recurrent", name, threads, shared_bytes, fields, uses_tensor_cores=True, resident_blocks=resident)
+
+
+def banded_kernel(gpu: Gpu, name: str, bands: int, /, **config: str | int) -> Kernel:
+    """A warpgroup computes each band of 64 rows."""
+    return tensor_kernel(gpu, name, resident_blocks(gpu, bands), bands, **config, bands=bands)
+
+
+def resident_blocks(gpu: Gpu, bands: int) -> int:
+    return 2 if bands == 1 and gpu.is_hopper else 1
 
 
 def plain_kernel(name: str, threads: int, shared_bytes: int, /, **config: str | int) -> Kernel:

@@ -8,10 +8,12 @@
 // is L wide.
 template <class Config> struct BlockMix {
   using Element = typename Config::Element;
-  using Writer = TileWriter<Element, 2>;
-  static constexpr int kThreads = BlockCrew<Element>::kThreads, kColumns = Config::kColumns;
+  static constexpr int kBands = Config::kBands, kRows = kBands * kTileRows, kColumns = Config::kColumns;
   static constexpr bool kReverse = Config::kReverse, kIsLatent = Config::kIsLatent;
-  using Stream = BlockStream<Element, kColumns, Config::kSharedBytes - SharedArena::kSmallBytes - Writer::kBytes>;
+  using Team = Crew<Element, kBands, Config::kResidentBlocks>;
+  using Writer = TileWriter<Element, kBands>;
+  using Stream = BlockStream<Config, kColumns, Writer::kBytes>;
+  static constexpr int kThreads = Team::kThreads;
 
   struct Params {
     TiledMatrix<Element> queries;
@@ -36,10 +38,10 @@ template <class Config> struct BlockMix {
       const int place = flat.take(row_tiles);
       column = flat.rest * kColumns;
       // Later rows cost more, so each round of tiles shifts which row a thread block gets.
-      row = FlatIndex{place + p.resident_blocks.divide(tile - place)}.take(row_tiles) * kProductRows;
+      row = FlatIndex{place + p.resident_blocks.divide(tile - place)}.take(row_tiles) * kRows;
 
       first_token = kReverse ? row : 0;
-      const int end = kReverse || p.uses_both_triangles ? block_length : lesser(block_length, row + kProductRows);
+      const int end = kReverse || p.uses_both_triangles ? block_length : lesser(block_length, row + kRows);
       score_slabs = p.output.matrix.exists() ? divide_up(end - first_token, kPanel) : 0;
       state_slabs = block == p.stateless_block ? 0 : slabs(p.grid, p.queries.matrix.columns);
     }
@@ -84,7 +86,7 @@ template <class Config> struct BlockMix {
       if (tile.has_partner()) share = stream.dot(sums, first_row).weighted(upper.slope, lower.slope);
       sums.scale_rows({float(upper.value), float(lower.value)});
     }
-    if (tile.has_partner()) tile.write_share(p.grid, first_row, share);
+    if (tile.has_partner()) tile.template write_share<kBands>(p.grid, first_row, share);
     if (tile.score_slabs == 0) return;
     const Region<float> units = p.scores.units_from(tile.scores().at);
     add_term(stream, first_row, tile.scores(), tile.values(), tile.score_slabs, tile.state_slabs > 0,

@@ -5,9 +5,11 @@
 
 template <class Config> struct BlockScores {
   using Element = typename Config::Element;
-  using Writer = StoredTileWriter<Element>;
-  static constexpr int kThreads = BlockCrew<Element>::kThreads, kSide = kProductRows;
-  using Stream = BlockStream<Element, kSide, Config::kSharedBytes - SharedArena::kSmallBytes - Writer::kBytes>;
+  static constexpr int kBands = Config::kBands, kSide = kBands * kTileRows;
+  using Team = Crew<Element, kBands, Config::kResidentBlocks>;
+  using Writer = StoredTileWriter<Element, kBands>;
+  using Stream = BlockStream<Config, kSide, Writer::kBytes>;
+  static constexpr int kThreads = Team::kThreads;
 
   struct Params {
     TiledMatrix<Element> rows, columns;
@@ -66,7 +68,7 @@ template <class Config> struct BlockScores {
                     tile.slab_count, true, tile.is_square);
     if (p.partner_slopes.exists()) {
       const float unit = p.partner_slopes.unit_at(tile.position());
-      tile.write_share(p.grid, first_row, stream.dot(sums, first_row).total() * unit);
+      tile.template write_share<kBands>(p.grid, first_row, stream.dot(sums, first_row).total() * unit);
     }
     if (tile.slice > 0 && p.grid.slice_depth == 0) return;
 
@@ -88,9 +90,9 @@ template <class Config> struct BlockScores {
     const int index = threadIdx.x - kWarpgroupThreads, ahead = tile.row - tile.column + index - kSide;
     const int lag = p.mirrors ? -ahead : ahead;
     const Power power(decay_of(p.grid.decay, tile.head), lag);
-    ptx::sync_threads(1, 2 * kWarpgroupThreads);
+    ptx::sync_threads(1, kBands * kWarpgroupThreads);
     tables.mask[index] = power.mask(lag, p.include_current);
     tables.slope[index] = power.slope;
-    ptx::sync_threads(1, 2 * kWarpgroupThreads);
+    ptx::sync_threads(1, kBands * kWarpgroupThreads);
   }
 };

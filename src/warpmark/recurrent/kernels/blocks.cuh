@@ -40,9 +40,9 @@ struct TilePlace {
     return divide_up(grid.slice_depth ? lesser(grid.slice_depth, depth - first_depth(grid)) : depth, kPanel);
   }
 
-  INLINE void write_share(const BlockGrid& grid, int first_row, float share) const {
-    write_decay_share(grid.decay_shares, (2 * among_heads_tiles + first_row / kTileRows) * kWarpgroupWarps, head,
-                      share);
+  template <int kWarpgroups> INLINE void write_share(const BlockGrid& grid, int first_row, float share) const {
+    const int warpgroup = kWarpgroups * among_heads_tiles + first_row / kTileRows;
+    write_decay_share(grid.decay_shares, warpgroup * kWarpgroupWarps, head, share);
   }
 };
 
@@ -58,15 +58,16 @@ struct NativeStream : ProductStream<Format<Element>, kColumns, kBytesAvailable> 
   }
 };
 
-template <class Element, int kColumns, int kBytesAvailable>
-using BlockStream = typename Choose<kSame<Element, float>, FloatStream<kColumns, kBytesAvailable>,
-                                    NativeStream<Element, kColumns, kBytesAvailable>>::Type;
-
-template <class Element> using BlockCrew = Crew<Element, 2, 1>;
+// Only float32 has tiles of one band of 64 rows, for sequences that fill no more.
+template <class Config, int kColumns, int kWriterBytes,
+          int kBytes = Config::kSharedBytes - SharedArena::kSmallBytes - kWriterBytes>
+using BlockStream =
+    typename Choose<kSame<typename Config::Element, float>, FloatStream<Config::kBands * kTileRows, kColumns, kBytes>,
+                    NativeStream<typename Config::Element, kColumns, kBytes>>::Type;
 
 // Runs Kernel::load and Kernel::compute over the launch's tiles. Blocks stay resident and take tiles in turn.
 template <class Kernel> struct TileLoop {
-  using Team = BlockCrew<typename Kernel::Element>;
+  using Team = typename Kernel::Team;
 
   const typename Kernel::Params& p;
   SharedArena arena;

@@ -11,7 +11,7 @@ enum class Side { kLoading, kSplitting };
 template <class Element, int kComputing, int kResidentBlocks> struct Crew {
   static constexpr bool kHasSplitter = HOPPER && kSame<Element, float>;
   static constexpr int kWarpgroups = 1 + kComputing + kHasSplitter, kThreads = kWarpgroups * kWarpgroupThreads;
-  static constexpr int kLoaderRegisters = kHasSplitter ? 32 : kComputing * kResidentBlocks > 2 ? 24 : 56;
+  static constexpr int kLoaderRegisters = kHasSplitter ? 40 : kComputing * kResidentBlocks > 2 ? 24 : 56;
   static constexpr int kSplitterRegisters = 48;
   static constexpr int kRegistersLeft = 65536 / (kThreads * kResidentBlocks) / 8 * 8 * kWarpgroups - kLoaderRegisters -
                                         kHasSplitter * kSplitterRegisters;

@@ -13,7 +13,8 @@ template <class Config> struct Finish {
     Matrix<Part> parts;
     Matrix<Element> total;
     i64 vectors;
-    int heads, count, blocks, runs;
+    Divisor row_vectors, rows, heads, runs;
+    int count, blocks, run_blocks;
   };
 
   struct Params {
@@ -30,16 +31,20 @@ template <class Config> struct Finish {
       sum_array(block < p.first.blocks ? p.first : p.second, block < p.first.blocks ? block : block - p.first.blocks);
   }
 
+  template <class Count> static INLINE Position position(const ArraySum& sum, Count vector) {
+    FlatIndexOf<Count> flat{vector};
+    const int column = flat.take(sum.row_vectors) * kWidth, row = flat.take(sum.rows), head = flat.take(sum.heads);
+    return {int(flat.rest), head, row, column};
+  }
+
   // Blocks work through `runs` sequences side by side. The parts of their first tokens were written last, and may
   // still be in L2.
   static INLINE void sum_array(const ArraySum& sum, u32 block) {
-    const i64 place = block % sum.runs * (sum.blocks / sum.runs) + block / sum.runs;
-    const i64 vector = place * kThreads + threadIdx.x;
+    FlatIndex flat{block};
+    const int run = flat.take(sum.runs);
+    const i64 vector = i64(run * sum.run_blocks + flat.rest) * kThreads + threadIdx.x;
     if (vector >= sum.vectors) return;
-    const int row_vectors = divide_up(sum.total.columns, kWidth);
-    const i64 row_index = vector / row_vectors, matrix = row_index / sum.total.rows;
-    const Position at{int(matrix / sum.heads), int(matrix % sum.heads), int(row_index - matrix * sum.total.rows),
-                      int(vector - row_index * row_vectors) * kWidth};
+    const Position at = vector <= kLargestInt ? position<u32>(sum, vector) : position<u64>(sum, vector);
     float totals[kWidth] = {};
     UNROLL for (int column = 0; column < kWidth; column += Vector<Part>::kWidth) {
       // The parts of one vector, as the rows of a region.

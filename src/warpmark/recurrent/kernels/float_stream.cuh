@@ -21,10 +21,10 @@ INLINE Accumulator<kPanel> read_vectors(SharedTile<Format, kRows, kColumns> tile
   return read_tile(Operand<decltype(tile), kTransposed>{tile, first});
 }
 
-template <int kColumns, int kBytesAvailable> struct FloatStream {
+template <int kRows, int kColumns, int kBytesAvailable> struct FloatStream {
   using Format = OperandFormat<float>;
   template <bool kTransposed>
-  using LeftSlab = FloatTile<kTransposed ? kPanel : kProductRows, kTransposed ? kProductRows : kPanel>;
+  using LeftSlab = FloatTile<kTransposed ? kPanel : kRows, kTransposed ? kRows : kPanel>;
   using RightSlab = SharedTile<Format, kColumns, kPanel>;
   static constexpr int kStageBytes = LeftSlab<false>::kBytes + RightSlab::kBytes;
   static constexpr int kStages = (kBytesAvailable - kFewestSlotBytes) / kStageBytes;
@@ -36,7 +36,8 @@ template <int kColumns, int kBytesAvailable> struct FloatStream {
   u32 left_turn = 0, right_turn = 0;
 
   INLINE explicit FloatStream(SharedArena& arena)
-      : lefts(arena, kLandingWarps, 2), rights(arena, kWarpgroupWarps, 2), splitter(arena) {}
+      : lefts(arena, kLandingWarps, kRows / kTileRows), rights(arena, kWarpgroupWarps, kRows / kTileRows),
+        splitter(arena) {}
 
   template <Side kSide, bool kLeftTransposed, bool kRightTransposed>
   INLINE void load(Factor<float, kLeftTransposed> left, Factor<float, kRightTransposed> right, int slabs,

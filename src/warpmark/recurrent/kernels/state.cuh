@@ -71,13 +71,13 @@ template <class Tile> INLINE void drop_tokens_without_keys(Accumulator<kChunk>& 
   }
 }
 
-// 64 rows of a state.
-template <class Element, int kDepth, bool kRefined> struct StateBand {
+// 64 rows of a state. kMovesPairs adds code for states whose rows lie together in memory.
+template <class Element, int kDepth, bool kRefined, bool kMovesPairs = false> struct StateBand {
   Accumulator<kDepth> sums;
   RunningUnit<Element> unit;
 
   INLINE void read(const Matrix<float>& source, Position at) {
-    if (source.access == Access::kElements) {
+    if (!kMovesPairs || source.access == Access::kElements) {
       sums.read(source, at);
     } else {
       sums.clear();
@@ -91,7 +91,7 @@ template <class Element, int kDepth, bool kRefined> struct StateBand {
   }
 
   INLINE void write(const Matrix<float>& target, Position at) const {
-    if (target.access != Access::kElements) {
+    if (kMovesPairs && target.access != Access::kElements) {
       visit_pairs(target, at, [&](int i, float2* element) INLINE_LAMBDA {
         *element = {sums[i] * unit.size, sums[i + 1] * unit.size};
       });
@@ -118,7 +118,7 @@ template <class Element, int kDepth, bool kRefined> struct StateBand {
   }
 
  private:
-  // Where rows lie together, pairs fill whole sectors of memory and single values do not.
+  // Pairs fill whole sectors of memory, and single values do not.
   template <class Action> static INLINE void visit_pairs(const Matrix<float>& matrix, Position at, Action action) {
     const Region<float> region = matrix.from(at.moved(thread_row(), thread_column()));
     UNROLL for (int i = 0; i < kDepth / 2; i += 2) {

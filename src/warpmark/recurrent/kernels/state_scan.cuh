@@ -24,7 +24,7 @@ template <class Config> struct StateScan {
   // float32 values are split only once they have their weights.
   using KeyTile = SharedTile<Format, kChunk, whole_panels(kDepth)>;
   using ValueTile = typename Choose<kSplits, FloatTile<kChunk, kWidth>, SharedTile<Format, kChunk, kWidth>>::Type;
-  using Writer = typename Choose<kBands == 2, StoredTileWriter<Element>, Nothing>::Type;  // snapshots need both bands
+  using Writer = typename Choose<kBands == 2, StoredTileWriter<Element, 2>, Nothing>::Type;  // snapshots need both
   static constexpr int kRingBytes = Config::kSharedBytes - SharedArena::kSmallBytes - Writer::kBytes;
   static constexpr int kStageBytes = KeyTile::kBytes + ValueTile::kBytes;
   static constexpr int kStages = lesser(kSplits ? 3 : 8, (kRingBytes - kSplits * kFewestSlotBytes) / kStageBytes);
@@ -84,7 +84,7 @@ template <class Config> struct StateScan {
 
   INLINE void carry(int first_row) {
     const Position position = segment.state(first_width + first_row, first_depth);
-    StateBand<Element, kDepth, Config::kRefined> state;
+    StateBand<Element, kDepth, Config::kRefined, true> state;
     state.read(p.entering, position);
     if (first_row == 0) powers.fill(decay_of(p.timeline.decay, segment.head), p.reverse, false);
     ptx::sync_threads(1, kBands * kWarpgroupThreads);

@@ -19,10 +19,6 @@ template <class Stages> struct SweepOutput {
   INLINE explicit SweepOutput(Stages& stages) : s(stages), writer(s.arena) {}
 
   INLINE void form_outputs() {
-#if HOPPER && ALL_ALIGNED
-    // A short sweep would otherwise end by waiting for this.
-    if (s.job.output.matrix.exists() && ptx::is_elected()) ptx::prefetch_map(s.job.output.map);
-#endif
     s.powers.fill(decay_of(s.timeline.decay, s.segment.head), s.segment.reverse, s.job.include_current);
     s.wait_for_powers();
     KEEP_ROLLED for (int turn = 0; turn < s.first_output; ++turn) {

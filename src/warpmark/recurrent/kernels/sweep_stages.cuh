@@ -155,32 +155,35 @@ struct SweepStages {
   }
 
   // With one stage, inputs go in the order that their readers release them, after any that have a second.
-  template <Side kSide> INLINE void load_one_by_one(int turn) {
-    const u32 n = count(turn);
-    const auto load_width_inputs = [&]() INLINE_LAMBDA {
-      KEEP_ROLLED for (int input = kValues; input <= kValues + is_loaded(kPartner); ++input)
-        load_input<kSide, kWidth>(input, turn, input == kPartner ? partner.vacancy(n) : values.vacancy(n));
-    };
-    if constexpr (kWidthStages > kDepthStages) load_width_inputs();
-    KEEP_ROLLED for (int step = 0; step <= kLoadsKeys; ++step) {
-      const int input = step ^ (kLoadsKeys && kDepthStages == 1 && !has_carry_term);
-      load_input<kSide, kDepth>(input, turn, input == kKeys ? keys.vacancy(n) : queries.vacancy(n));
-    }
-    if constexpr (kWidthStages <= kDepthStages) load_width_inputs();
+  INLINE int input_at(int step) const {
+    if (kDepthStages > 1) return step;
+    if (kWidthStages > 1) step ^= 2;
+    return step < kValues && !has_carry_term ? step ^ 1 : step;
   }
 
-  template <Side kSide, int kColumns> INLINE void load_input(int input, int turn, const Vacancy& stage) {
-    if constexpr (kSplits) {
-      using Tile = SharedTile<Format, kChunk, kColumns>;
-      splitter.template load<kSide>(Tile{stage.tile}, job.inputs[input], tokens(turn, input), stage);
-      const bool wraps = turn + 1 == segment.chunks;
-      Position next = tokens(wraps ? 0 : turn + 1, input);
-      next.batch += wraps;
-      if (next.batch < end_sequence) splitter.template prefetch<kSide, Tile>(job.inputs[input], next);
-    } else {
-      start_load(SharedTile<Format, kChunk, whole_panels(kColumns)>{stage.tile}, job.inputs[input], tokens(turn, input),
-                 stage);
-      stage.publish();
+  // One copy of the code serves every input.
+  template <Side kSide> INLINE void load_one_by_one(int turn) {
+    using Square = SharedTile<Format, kChunk, kPanel>;
+    const u32 n = count(turn);
+    KEEP_ROLLED for (int step = 0; step < 4; ++step) {
+      const int input = input_at(step), columns = input < kValues ? kDepth : kWidth;
+      if (!is_loaded(input)) continue;
+      const Vacancy stage = input < kValues ? (input == kKeys ? keys.vacancy(n) : queries.vacancy(n))
+                                            : (input == kPartner ? partner.vacancy(n) : values.vacancy(n));
+      const TiledMatrix<Element>& source = job.inputs[input];
+      if constexpr (kSplits) {
+        splitter.template load<kSide>(Square{stage.tile}, source, tokens(turn, input), stage, columns);
+        const bool wraps = turn + 1 == segment.chunks;
+        Position next = tokens(wraps ? 0 : turn + 1, input);
+        next.batch += wraps;
+        if (next.batch < end_sequence) splitter.template prefetch<kSide, Square>(source, next, columns);
+      } else {
+        KEEP_ROLLED for (int panel = 0; panel * kPanel < columns; ++panel) {
+          const Square square{stage.tile + panel * Square::kBytes};
+          start_load(square, source, tokens(turn, input).moved(0, panel * kPanel), stage);
+        }
+        stage.publish();
+      }
     }
   }
 };

@@ -68,15 +68,15 @@ INLINE void write_scaled(TileWriter<Element, kWarpgroups>& writer, const TiledMa
   if constexpr (kFirst + kUsed < kColumns) write_scaled<kFirst + kUsed>(writer, target, at, source, factor, adds);
 }
 
-// Stores the tiles of two warpgroups, one above the other, in a unit that they agree on.
-template <class Element> struct StoredTileWriter : TileWriter<Element, 2> {
-  static constexpr int kWarps = 2 * kWarpgroupWarps, kThreadBarrier = 3;
+// Stores the tiles of some warpgroups, one above the other, in a unit that they agree on.
+template <class Element, int kWarpgroups> struct StoredTileWriter : TileWriter<Element, kWarpgroups> {
+  static constexpr int kWarps = kWarpgroups * kWarpgroupWarps, kThreadBarrier = 3;
 
   float* const offers;  // two sets take turns, which spares a barrier
   int turn = 0;
 
   INLINE explicit StoredTileWriter(SharedArena& arena)
-      : TileWriter<Element, 2>(arena), offers(*arena.take_small<float[2 * kWarps]>()) {}
+      : TileWriter<Element, kWarpgroups>(arena), offers(*arena.take_small<float[2 * kWarps]>()) {}
 
   // The source counts in `source_unit`. What is added to a stored tile takes that tile's unit.
   template <int kColumns>

@@ -232,7 +232,6 @@ inline void store_box(u32 source, const void* map, int column, int row, int head
 }
 inline void commit_box_stores() { ++Pending<Box>::mine().committed; }
 inline void wait_box_stores() { Pending<Box>::mine().wait(0); }
-inline void prefetch_map(const void*) {}
 inline void prefetch_box(const void*, int, int, int, int) {}
 
 inline void begin_products() {}
