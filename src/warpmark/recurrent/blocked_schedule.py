@@ -80,15 +80,16 @@ class _Estimate:
         state_share = 1 if has_initial else max(0, 1 - self.length / sizes.length)
         tokens = self.bands * PANEL * self.score_tiles / self.row_tiles
         numbers = state_share * depth * (sizes.tokens + self.heads * self.blocks * width)
-        nbytes = (
-            numbers + (streams + slices - 1) * sizes.tokens * width
-        ) * sizes.item_bytes + slices * self.score_bytes
+        numbers += (streams + slices - 1) * sizes.tokens * width
+        nbytes = numbers * sizes.item_bytes + slices * self.score_bytes
         tiles = self.row_tiles * divide_up(width, columns) * slices
         return self._tiles_us(tiles, columns, tokens + state_share * round_up(divide_up(depth, slices), PANEL), nbytes)
 
     def snapshots_us(self, has_initial: bool, has_final: bool) -> float:
         is_needed = self.blocks > 1 or has_final or (has_initial and self.sizes.dtype != "float32")
-        return Scan.for_blocks(self.gpu, self.sizes).plan_us(self.length, has_initial, has_final)[0] if is_needed else 0
+        return (
+            Scan.for_blocks(self.gpu, self.sizes).best_cut(self.length, has_initial, has_final)[0] if is_needed else 0
+        )
 
 
 def _with_length(gpu: Gpu, sizes: Sizes, length: int) -> Iterator[Blocking]:

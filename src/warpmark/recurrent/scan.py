@@ -118,8 +118,8 @@ class Scan(NamedTuple):
         carry_us = launch_us(self.gpu, 1 + count * _CARRY_US_PER_STRETCH, (count + scanned) * self.sizes.state_bytes)
         return self._launch_us(count, segment_length // stretches, 1) + carry_us
 
-    def plan_us(self, block_length: int | None, has_initial: bool, has_final: bool) -> tuple[float, int]:
-        """The time of `run`, with snapshots if there is a `block_length`, and the length of its segments."""
+    def best_cut(self, block_length: int | None, has_initial: bool, has_final: bool) -> tuple[float, int]:
+        """The time of `run` and the length of its segments. It writes snapshots if there is a `block_length`."""
 
         def time_with(length: int) -> float:
             segments, tokens = divide_up(self.sizes.length, length), min(length, self.sizes.length)
@@ -194,7 +194,7 @@ class Scan(NamedTuple):
         block_length: int = CHUNK,
     ) -> None:
         """Writes the final state, and to `snapshots` the state that enters each block of tokens."""
-        _, length = self.plan_us(snapshots and block_length, bool(recurrence.initial), bool(recurrence.final))
+        _, length = self.best_cut(snapshots and block_length, bool(recurrence.initial), bool(recurrence.final))
         timeline = Timeline.of(problem, length)
         with plan.reusing_scratch():
             ends = self.segment_ends(plan, problem, recurrence, timeline)

@@ -13,7 +13,7 @@ from warpmark.runtime.views import divide_up
 
 QUERY, KEY, VALUE = range(3)  # the backward passes, by the gradient that they form
 
-_SHARING_SLOWDOWN = 1.45
+_SHARING_SLOWDOWN = 1.45  # of each of two blocks on one multiprocessor
 _CARRYING_SHARE = 0.45  # of a chunk's time, if it forms no outputs
 _REREAD_SHARE = 0.45  # of the inputs, by each further pass of a launch: they drift apart and miss L2
 _PARTS_MARGIN = 1.08  # partial contexts are rounded twice, and leave nothing for the backward pass
@@ -70,7 +70,7 @@ def _round(
 
 
 def _segment_lengths(gpu: Gpu, sizes: Sizes, blocks: int, shares: bool) -> set[int]:
-    """Those that fill one wave of blocks or a few, and the longest."""
+    """Those that fill half a wave of blocks, one or a few, and the longest."""
     room, scan = gpu.multiprocessors * (1 + shares), Scan.for_segments(gpu, sizes)
     counts = {1} | {waves * room // (sizes.batch * sizes.heads * blocks) for waves in range(1, _MOST_WAVES + 1)}
     return {scan.segment_length(count) for count in counts | {max(counts) // (2 * _MOST_WAVES)}}
@@ -122,23 +122,22 @@ def _backward_with(
     finish_us = summing_us(gpu, sizes.query_bytes * (1 + sizes.has_key), roles * latent.depth_slices)
     finish_us += summing_us(gpu, sizes.value_bytes, value.depth_slices * sizes.heads // sizes.value_heads)
     blocks = sum(passes[index].blocks for index in rounds[0])
-    for length in _segment_lengths(gpu, sizes, blocks, shares) | {saved_length} - {0}:
+    for length in _segment_lengths(gpu, sizes, blocks, shares) | ({saved_length} - {0}):
         launches = []
         for members in rounds:
             token_bytes = read * (1 + _REREAD_SHARE * (len(members) - 1)) + sum(written[index] for index in members)
             launches.append(_round(gpu, sizes, [passes[index] for index in members], length, shares, token_bytes))
-        scans_us = scan.segments_us(length, sizes.has_state) + (length != saved_length) * scan.segments_us(
-            length, False
-        )
+        scans_us = scan.segments_us(length, sizes.has_state)
+        if length != saved_length:
+            scans_us += scan.segments_us(length, False)
         us = scans_us + sum(launch.us for launch in launches) + finish_us
         yield Backward(us, latent, value, length, adds, tuple(zip(rounds, launches, strict=True)))
 
 
 def backward_options(gpu: Gpu, sizes: Sizes, has_terms: bool, saved_length: int) -> Iterator[Backward]:
     """`saved_length` is that of the segments whose states the forward pass can keep, or zero."""
-    latent = slicings(
-        gpu, Pass(sizes.dtype, sizes.embedding, sizes.latent, True, has_terms, has_terms and sizes.has_key)
-    )
+    loads_partner = has_terms and sizes.has_key
+    latent = slicings(gpu, Pass(sizes.dtype, sizes.embedding, sizes.latent, True, has_terms, loads_partner))
     value = slicings(gpu, Pass(sizes.dtype, sizes.latent, sizes.embedding, sizes.has_key))
     if not (latent and value):
         return
