@@ -10,6 +10,7 @@ import pytest
 from tests.gpu.calls import SCHEDULES, SLICED, both_passes, run
 from tests.gpu.processes import in_fork, in_new_process
 from tests.gpu.transfers import device_zeros
+from tests.recurrent.schedules import by_sizes, preferring
 from tests.recurrent_cases import make_inputs
 from warpmark.runtime.device import forget_gpus
 from warpmark.runtime.launch import loaded_kernel_count
@@ -21,12 +22,13 @@ MOST_VARIANTS = 16
 
 
 def result_digests() -> dict[str, str]:
-    return {
-        f"{schedule} {name}": hashlib.sha256(array.tobytes()).hexdigest()
-        for schedule, problem in SCHEDULES.items()
-        for name, array in run(make_inputs(problem.but(dtype="float32"))).items()
-        if array is not None
-    }
+    with preferring(by_sizes):  # here, so that a new process takes the same schedules
+        return {
+            f"{schedule} {name}": hashlib.sha256(array.tobytes()).hexdigest()
+            for schedule, problem in SCHEDULES.items()
+            for name, array in run(make_inputs(problem.but(dtype="float32"))).items()
+            if array is not None
+        }
 
 
 def digests_from_a_fork() -> dict[str, str]:

@@ -64,6 +64,7 @@ def test_a_tuned_process_gives_the_bits_of_the_heuristic(tmp_path):
     assert tuned(tmp_path, digest, "float32") == digest("float32")
 
 
+@pytest.mark.usefixtures("instruction_path")
 @pytest.mark.parametrize("layout", [np.asarray, transposed])
 def test_every_tile_shape_gives_the_same_bits(layout, monkeypatch):
     if not open_device(0).gpu.is_hopper:
