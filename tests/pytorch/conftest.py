@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+from tests.recurrent.schedules import blocked, preferring
 from warpmark.runtime.device import forget_gpus
 
 torch = pytest.importorskip("torch")
@@ -41,3 +42,10 @@ def fresh_torch():
     torch.set_num_threads(1)  # the tests already run side by side
     torch.manual_seed(0)
     torch.compiler.reset()
+
+
+@pytest.fixture
+def stateless_in_blocks():
+    """The small `bdh` case then keeps its scores for the backward pass, as a real one does."""
+    with preferring(lambda sizes, option: sizes.has_state or blocked(sizes, option)):
+        yield

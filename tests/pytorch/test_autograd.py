@@ -21,6 +21,8 @@ from tests.pytorch.cases import (
     plan_of,
 )
 
+pytestmark = pytest.mark.usefixtures("stateless_in_blocks")
+
 
 @each_case
 def test_results_and_gradients_follow_the_formula(device, case):

@@ -11,7 +11,10 @@ import warpmark.torch as wt
 from tests.pytorch.cases import CASES, Recorder, assert_same_bits, both_passes, each_case, error_of, plan_of
 from warpmark_bench.errors import allowed_error
 
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::DeprecationWarning:torch"),
+    pytest.mark.usefixtures("stateless_in_blocks"),
+]
 
 
 @pytest.fixture
