@@ -6,7 +6,7 @@ from math import prod
 from warpmark.runtime.broadcast import as_matrices, broadcast_shape, broadcast_to, merge_axes
 from warpmark.runtime.checks import MAX_EXTENT, require_float, require_type, required, result
 from warpmark.runtime.compiler import Kernel, template_config
-from warpmark.runtime.device import Gpu
+from warpmark.runtime.device import SQUARE_BYTES, SQUARE_SIDE, Gpu
 from warpmark.runtime.params import Divisor, Int64, Pointer, count_type
 from warpmark.runtime.plan import Plan
 from warpmark.runtime.views import ITEM_BYTES, VECTOR_BYTES, View, divide_up
@@ -14,8 +14,6 @@ from warpmark.runtime.views import ITEM_BYTES, VECTOR_BYTES, View, divide_up
 _THREADS = 256
 _ELEMENTS_PER_THREAD = 8  # without vectors, where one each would take over a wave of blocks
 _RESIDENT_THREADS = 2048
-_SQUARE_SIDE = 64
-_SQUARE_BYTES = 4 * _SQUARE_SIDE * (_SQUARE_SIDE + 1)
 _NARROWEST_SQUARE = 24
 _WORTH_TWO_LAUNCHES = 1 << 20  # elements
 
@@ -91,9 +89,9 @@ def _launch_squares(plan: Plan, function: str, views: list[View], row_axis: int)
     *outer, last = (axis for axis in range(len(views[0].shape)) if axis != row_axis)
     out, *inputs = (as_matrices(view, (*outer, row_axis, last)) for view in views)
     batches, heads, rows, columns = out.shape
-    extents = divide_up(columns, _SQUARE_SIDE), divide_up(rows, _SQUARE_SIDE), heads
+    extents = divide_up(columns, SQUARE_SIDE), divide_up(rows, SQUARE_SIDE), heads
     config = template_config(element=out.dtype, function=function, inputs=len(inputs))
-    kernel = Kernel("elementwise", "map_squares", _THREADS, len(inputs) * _SQUARE_BYTES, config)
+    kernel = Kernel("elementwise", "map_squares", _THREADS, len(inputs) * SQUARE_BYTES, config)
     plan.launch(kernel, batches * prod(extents), out, *inputs, *map(Divisor, extents))
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
-from warpmark.flash.problem import checked_dense, checked_paged, pages_by_head, rows_by_head, with_axes
+from warpmark.flash.problem import checked_dense, checked_paged, pages_by_head, rows_by_head
 from warpmark.flash.work import Attention, Gradients
 from warpmark.runtime.checks import gradient_results, require, required
 from warpmark.runtime.views import View
@@ -43,7 +43,7 @@ def _with_row_inputs(
         require(given_lse, "float32", row_axes, forward_results[1].shape)
 
     def as_column(view: View) -> View:
-        return arranged(with_axes(view, *range(len(view.shape)), None))
+        return arranged(view.with_axes(*range(len(view.shape)), None))
 
     attention = attention._replace(output=arranged(output), lse=as_column(lse))
     return attention, arranged(grad_output), grad_lse and as_column(grad_lse)

@@ -15,20 +15,12 @@ OUTPUT, LSE = OUTPUTS = "out[0] (output)", "out[1] (lse)"
 _MAX_SCALE = float(np.finfo(np.float32).max) / math.log2(math.e)  # kernels take exponentials in base 2
 
 
-def with_axes(view: View, *axes: int | None) -> View:
-    """The view with its axes in this order, and a new one of one element for each None."""
-    return view._replace(
-        shape=tuple(1 if axis is None else view.shape[axis] for axis in axes),
-        strides=tuple(0 if axis is None else view.strides[axis] for axis in axes),
-    )
-
-
 def rows_by_head(view: View) -> View:
-    return with_axes(view, None, 1, 0, 2)
+    return view.with_axes(None, 1, 0, 2)
 
 
 def pages_by_head(cache: View) -> View:
-    return with_axes(cache, 0, 2, 1, 3)
+    return cache.with_axes(0, 2, 1, 3)
 
 
 def head_counts(attention: Attention) -> tuple[int, int]:
@@ -90,9 +82,9 @@ def checked_dense(
     require(key_range, "int32", "B,2", (batch, 2))
     output, lse = _results(views, query, "B,H,Q", value.shape[3])
     attention = Attention(
-        query, None, key, None, value, output, with_axes(lse, 0, 1, 2, None), causal, _scale(scale, query)
+        query, None, key, None, value, output, lse.with_axes(0, 1, 2, None), causal, _scale(scale, query)
     )
-    return attention, key_range and with_axes(key_range, 0, None, None, 1), (output, lse)
+    return attention, key_range and key_range.with_axes(0, None, None, 1), (output, lse)
 
 
 def checked_paged(
@@ -114,7 +106,7 @@ def checked_paged(
     output, lse = _results(views, query, "N,H", value.shape[3])
     attention = Attention(
         *(rows_by_head(query), query_rope, pages_by_head(key), key_rope, pages_by_head(value)),
-        *(rows_by_head(output), with_axes(lse, None, 1, 0, None), causal, _scale(scale, query)),
+        *(rows_by_head(output), lse.with_axes(None, 1, 0, None), causal, _scale(scale, query)),
     )
     return attention, (output, lse)
 

@@ -106,7 +106,7 @@ def _choose(gpu: Gpu, dtype: str, depth: int, rope_depth: int, value_depth: int,
 
 def choose_tiling(gpu: Gpu, dtype: str, widths: Widths, sequence_rows: int) -> Tiling:
     """`sequence_rows` is the most packed rows of one sequence. Any value gives right results."""
-    depth, rope_depth, value_depth = (
-        round_up(size, PANEL) if widths.rope else size and fitted(size) for size in widths
-    )
+    depth, rope_depth, value_depth = (round_up(size, PANEL) for size in widths)
+    if not rope_depth:  # a rope part must begin with a panel
+        depth, value_depth = fitted(widths.scores), fitted(widths.values)
     return _choose(gpu, dtype, depth, rope_depth, value_depth, sequence_rows > PANEL)

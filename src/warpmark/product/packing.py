@@ -6,13 +6,12 @@ from typing import NamedTuple
 
 from warpmark.product.problem import SLAB, Problem
 from warpmark.runtime.compiler import Kernel, template_config
-from warpmark.runtime.device import Gpu
+from warpmark.runtime.device import SQUARE_BYTES, Gpu
 from warpmark.runtime.params import Divisor, Struct
 from warpmark.runtime.plan import SCRATCH, Plan
 from warpmark.runtime.views import View, divide_up, round_up
 
 _THREADS = 256
-_SQUARE_BYTES = 4 * SLAB * (SLAB + 1)
 
 
 class Packed(NamedTuple):
@@ -51,7 +50,7 @@ def launch_pack(plan: Plan, problem: Problem, operands: Sequence[Packed]) -> Non
         blocks.append(batches * prod(extents))
     if jobs:
         config = template_config(element=problem.a.dtype, parts=problem.parts, run_slabs=problem.run_slabs)
-        kernel = Kernel("product", "pack", _THREADS, problem.run_slabs * _SQUARE_BYTES, config)
+        kernel = Kernel("product", "pack", _THREADS, problem.run_slabs * SQUARE_BYTES, config)
         plan.launch(kernel, sum(blocks), jobs[0], jobs[-1], blocks[0])
 
 

@@ -21,11 +21,7 @@ def broadcast_to(view: View, shape: tuple[int, ...]) -> View:
 
 def as_matrices(view: View, axes: Sequence[int]) -> View:
     """The four-dimensional view along up to four axes, the last two of which give its rows and columns."""
-    padding = 4 - len(axes)
-    return view._replace(
-        shape=(1,) * padding + tuple(view.shape[axis] for axis in axes),
-        strides=(0,) * padding + tuple(view.strides[axis] for axis in axes),
-    )
+    return view.with_axes(*[None] * (4 - len(axes)), *axes)
 
 
 def merge_axes(views: Sequence[View], axes: Sequence[int], first_is_unlimited: bool = False) -> list[View]:

@@ -12,6 +12,8 @@ from warpmark.runtime.driver import checked
 PORTABLE_SHARED_BYTES = 99 * 1024
 HOPPER_SHARED_BYTES = 227 * 1024
 SMALL_BYTES = 3072  # of those, for barriers and tables: SharedArena::kSmallBytes
+SQUARE_SIDE = 64  # of SharedSquare in tiles/square.cuh
+SQUARE_BYTES = 4 * SQUARE_SIDE * (SQUARE_SIDE + 1)
 
 
 class NoDeviceError(RuntimeError):

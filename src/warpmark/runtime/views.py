@@ -61,6 +61,13 @@ class View(NamedTuple):
             offset_bytes=self.offset_bytes + start * self.strides[axis] * ITEM_BYTES[self.dtype],
         )
 
+    def with_axes(self, *axes: int | None) -> "View":
+        """Its axes in this order, with a new one of one element for each None."""
+        return self._replace(
+            shape=tuple(1 if axis is None else self.shape[axis] for axis in axes),
+            strides=tuple(0 if axis is None else self.strides[axis] for axis in axes),
+        )
+
     def transposed(self) -> "View":
         """Swaps rows and columns."""
         return self._replace(

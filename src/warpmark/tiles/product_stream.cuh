@@ -53,14 +53,13 @@ struct ProductStream {
                        Factor<RightElement, kRightTransposed> right, int slabs, bool accumulates,
                        bool is_square = false) {
     // A slab is released one turn late, so that the tensor cores always have the next one queued.
-    constexpr bool kOverlaps = HOPPER;
-    if (!kOverlaps && !accumulates) sums.clear();
+    if (!HOPPER && !accumulates) sums.clear();
     KEEP_ROLLED for (int slab = 0; slab < slabs; ++slab, ++turn) {
       const Operand<decltype(left_tile<decltype(left)>()), kLeftTransposed> a{left_tile<decltype(left)>(), first_row};
       const Operand<decltype(right_tile<decltype(right)>()), kRightTransposed> b{
           {is_square ? a.tile.base : right_tile<decltype(right)>().base}, 0};
       ring.wait_until_full(turn);
-      if constexpr (kOverlaps) {
+      if constexpr (HOPPER) {
         // With no more slabs than stages, the first warpgroup could signal twice before the second has waited.
         const bool meets = kStaggers && slabs > kStages && slab == slabs - (first_row ? kLead : 1);
         if (meets && first_row) ptx::sync_threads(kLeadBarrier, 2 * kWarpgroupThreads);
@@ -69,11 +68,11 @@ struct ProductStream {
         finish_products<1>();
         if (slab > 0) ring.release(turn - 1);
       } else {
-        start_sum<kPanel>(sums, a, b);
+        start_sum(sums, a, b);
         ring.release(turn);
       }
     }
-    if constexpr (kOverlaps) {
+    if constexpr (HOPPER) {
       finish_products(sums);
       ring.release(turn - 1);
     }

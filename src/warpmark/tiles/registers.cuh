@@ -115,14 +115,6 @@ template <class Source> INLINE Accumulator<Source::kDepth> read_tile(Source sour
   return Fragments<typename Source::Format, Source::kDepth>(source).widened();
 }
 
-// Fills 64 rows of a tile from `row` on.
-template <class Tile> INLINE void write_tile(Tile tile, int row, const Accumulator<Tile::kColumns>& source) {
-  UNROLL for (int panel = 0; panel < Tile::kColumns / kPanel; ++panel) {
-    Fragments<typename Tile::Format, kPanel>(source.columns(panel * kPanel))
-        .store_warp_rows(tile, row + warp_in_group() * 16, panel * kPanel);
-  }
-}
-
 // This thread's share of the dot products of matching rows, for its two rows.
 struct RowDots {
   float halves[2] = {};

@@ -183,5 +183,4 @@ inline unsigned __ballot_sync(unsigned, unsigned vote) {
   for (int lane = 0; lane < 32; ++lane) votes |= unsigned(offers[lane][0] != 0) << lane;
   return votes;
 }
-inline void __threadfence() {}
 inline int atomicAdd(int* counter, int step) { return (*counter += step) - step; }
