@@ -1,4 +1,4 @@
-"""A fixed copy, product and run of launches, by which `warpmark check` tells cards and hosts apart."""
+"""Fixed work for the GPU and for the host, by which `warpmark check` tells cards and hosts apart."""
 
 from warpmark_bench import Card
 

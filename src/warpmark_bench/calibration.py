@@ -1,9 +1,11 @@
-"""A fixed copy, cuBLAS product and run of launches. They tell cards and hosts apart, and set the roofline."""
+"""Fixed work for the GPU and for the host. It tells cards and hosts apart, and sets the roofline."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from statistics import median
 
 import cupy
+import numpy as np
 
 from warpmark_bench import gpu
 from warpmark_bench.memory import release_cached_memory
@@ -13,12 +15,13 @@ from warpmark_bench.workload import Cost
 COPY_BYTES = 1 << 30
 PRODUCT_SIZE = 8192
 LAUNCHES = 16
+HOST_COPY_THREADS, HOST_COPY_THREAD_BYTES = 8, 8 << 20
 SAMPLES = 12
 
 
 @dataclass(frozen=True)
 class Calibration:
-    seconds: dict[str, list[float]]  # samples of "copy", "product" and "launches"
+    seconds: dict[str, list[float]]  # samples of "copy", "product", "launches" and "host_copy"
     clocks: gpu.Clocks
 
     @property
@@ -37,7 +40,7 @@ class Calibration:
 def calibrate() -> Calibration:
     with measuring_stream():
         calibration = _time_copy_and_product()
-        calibration.seconds.update(_time_launches())
+        calibration.seconds.update(_time_launches() | _time_host_copy())
         release_cached_memory()
     return calibration
 
@@ -57,3 +60,10 @@ def _time_launches() -> dict[str, list[float]]:
     """The host's pace: the GPU finishes each of these before Python has queued the next."""
     one = cupy.ones(1, cupy.float32)
     return call_times({"launches": lambda: [one + one for _ in range(LAUNCHES)]}, 3 * SAMPLES, warmup=SAMPLES)
+
+
+def _time_host_copy() -> dict[str, list[float]]:
+    """The host's memory and cores, which set the time of a large transfer."""
+    sources, targets = np.ones((2, HOST_COPY_THREADS, HOST_COPY_THREAD_BYTES), np.uint8)
+    with ThreadPoolExecutor(HOST_COPY_THREADS) as pool:
+        return call_times({"host_copy": lambda: list(pool.map(np.copyto, targets, sources))}, SAMPLES, warmup=2)

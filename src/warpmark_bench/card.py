@@ -32,6 +32,9 @@ class Card:
     def track_launches(self, calibration: Calibration) -> dict[str, Any]:
         return as_samples(calibration.seconds["launches"])
 
+    def track_host_copy(self, calibration: Calibration) -> dict[str, Any]:
+        return as_samples(calibration.seconds["host_copy"])
+
     # Periods rather than frequencies, because to asv every rise is for the worse.
     def track_sm_clock_period(self, calibration: Calibration) -> float:
         return 1e-6 / calibration.clocks.sm_mhz

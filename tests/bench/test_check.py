@@ -31,6 +31,7 @@ SERIES = {  # by a short name: the benchmark, its unit and its usual value
     "copy": ("calibration.Card.track_copy", "seconds", 700e-6),
     "product": ("calibration.Card.track_product", "seconds", 1400e-6),
     "launches": ("calibration.Card.track_launches", "seconds", 100e-6),
+    "host_copy": ("calibration.Card.track_host_copy", "seconds", 2e-3),
 }
 
 
@@ -129,6 +130,7 @@ def test_what_is_a_regression(tracked, changes, words):
         ({"device": 1.05, "copy": None}, "within the noise"),
         ({"device": 1.04, "card": "another"}, "within the noise"),
         ({"device": 1.0395, "copy": 1.0065, "product": 0.998}, "within the noise"),  # decoding on two real H100s
+        ({"call": 1.04, "host_copy": 1.6}, "within the noise"),
         ({"first_call": 3}, "one sample each"),
         ({"device": 2, "copy": 2, "product": 2}, "too far apart"),
         ({"device": 2, "version": "2"}, "changed their version"),

@@ -22,6 +22,8 @@ UNCALIBRATED_HOST_DOUBT = 0.5
 # Past this, one of the cards was shared or held back, and its kernels need not have slowed alike.
 LARGEST_CARD_DIFFERENCE = 0.15
 
+_PROBES = "copy", "product", "launches", "host_copy"
+
 RUNS_FOR_SCATTER = range(8, 41)
 _FOUR_SIGMAS_IN_MEDIAN_DEVIATIONS = 6
 
@@ -39,8 +41,10 @@ class Hardware:
 
     @classmethod
     def between(cls, old: Run, new: Run) -> "Hardware":
-        copy, product, launches = (_ratio(old, new, probe) for probe in ("copy", "product", "launches"))
-        host = (launches, max(launches, 1 / launches) - 1) if launches else (1.0, UNCALIBRATED_HOST_DOUBT)
+        copy, product, launches, host_copy = (_ratio(old, new, probe) for probe in _PROBES)
+        host = 1.0, UNCALIBRATED_HOST_DOUBT
+        if launches:  # a call may follow the launches, the host's copy or neither
+            host = launches, max(launches, 1 / launches, (host_copy or 1) / launches) - 1
         if not (copy and product):
             return cls(1.0, UNCALIBRATED_CARD_DOUBT, *host)
         # A kernel may follow the copy, the product or, if latency binds it, neither.
