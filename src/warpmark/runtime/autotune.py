@@ -11,7 +11,7 @@ from typing import NamedTuple
 from cuda.bindings import driver
 
 from warpmark.runtime import disk_cache
-from warpmark.runtime.capture import outside_captures
+from warpmark.runtime.capture import OutsideCaptures
 from warpmark.runtime.compiler import cache_key
 from warpmark.runtime.driver import checked
 from warpmark.runtime.plan import Plan
@@ -63,7 +63,7 @@ class Tuning:
 def time_runs(runs: Sequence[Callable[[], object]], stream: int) -> list[float]:
     """Each run's median time on the device. They take turns, so that a drifting clock affects all alike."""
     times: list[list[float]] = [[] for _ in runs]
-    with outside_captures(), ExitStack() as cleanup:
+    with OutsideCaptures(), ExitStack() as cleanup:
         start, stop = (checked(driver.cuEventCreate(0)) for _ in range(2))
         cleanup.callback(driver.cuEventDestroy, start)
         cleanup.callback(driver.cuEventDestroy, stop)

@@ -7,8 +7,6 @@ only posts a semaphore, and a later call frees what has been posted.
 
 import ctypes
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from contextvars import ContextVar, Token
 from typing import Any, Self
 
@@ -17,6 +15,7 @@ from cuda.bindings import driver
 from warpmark.runtime.driver import checked
 
 _SEMAPHORE_BYTES = 64  # above sizeof(sem_t) on every Linux ABI
+_RELAXED = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 
 _libc = ctypes.CDLL(None)
 _libc.malloc.restype = ctypes.c_void_p
@@ -44,14 +43,19 @@ class GraphMemory:
         _callers_owners.reset(self._entries.pop())
 
 
-@contextmanager
-def outside_captures() -> Iterator[None]:
-    """A capture in any thread forbids allocating and polling, unless a thread declares that they are no part of it."""
-    mode = checked(driver.cuThreadExchangeStreamCaptureMode(driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
-    try:
-        yield
-    finally:
-        checked(driver.cuThreadExchangeStreamCaptureMode(mode))
+class OutsideCaptures:
+    """A capture in any thread forbids allocating and polling, unless a thread declares that they are no part of it.
+
+    This is a class because a generator would cost a small transfer a tenth of its time.
+    """
+
+    __slots__ = ("_mode",)
+
+    def __enter__(self) -> None:
+        self._mode = checked(driver.cuThreadExchangeStreamCaptureMode(_RELAXED))
+
+    def __exit__(self, *_: object) -> None:
+        driver.cuThreadExchangeStreamCaptureMode(self._mode)
 
 
 def is_capturing(stream: int) -> bool:

@@ -39,7 +39,7 @@ class _Lease:
 
 
 class Pool:
-    """Use it with a context current, and inside `outside_captures`."""
+    """Use it with a context current, and inside `OutsideCaptures`."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()

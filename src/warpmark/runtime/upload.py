@@ -13,7 +13,7 @@ from cuda.bindings import driver
 
 from warpmark.runtime import pinned
 from warpmark.runtime.arrays import Library
-from warpmark.runtime.capture import is_capturing, outside_captures
+from warpmark.runtime.capture import OutsideCaptures, is_capturing
 from warpmark.runtime.driver import checked
 
 _WORD_BYTES = 4
@@ -40,7 +40,7 @@ class Queue(NamedTuple):
 
     def wait(self) -> None:
         if not self.is_capturing:
-            with outside_captures():
+            with OutsideCaptures():
                 checked(driver.cuStreamSynchronize(self.stream))
 
 
@@ -115,7 +115,7 @@ def upload(values: np.ndarray, room: tuple[int, int], queue: Queue) -> DeviceMat
     """A new matrix of shape `room`, with `values` in its top left corner, for queues of the same identity."""
     nbytes = max(room[0] * room[1], 1) * _WORD_BYTES
     if queue.is_capturing:
-        with outside_captures():
+        with OutsideCaptures():
             return _graph_uploader(queue.context).upload(values, nbytes, room[1])
     matrix = DeviceMatrix(*queue.library.scratch(nbytes, queue.device, queue.stream), room[1])
     refill(matrix, values, queue)
@@ -124,5 +124,5 @@ def upload(values: np.ndarray, room: tuple[int, int], queue: Queue) -> DeviceMat
 
 def refill(matrix: DeviceMatrix, values: np.ndarray, queue: Queue) -> None:
     """Writes in the order of the queue, which must not be capturing."""
-    with outside_captures():
+    with OutsideCaptures():
         _write(matrix, values, queue.stream)

@@ -1,18 +1,19 @@
 """`to_device` and `to_host`: what they accept, and how they turn it into plain bytes."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from warpmark.runtime.arrays import Array, Library, PyTorch, library_for, require_cuda_array
-from warpmark.runtime.capture import is_capturing, outside_captures
+from warpmark.runtime.capture import OutsideCaptures, is_capturing
 from warpmark.runtime.device import open_device, require_device
 from warpmark.runtime.operation import enter_context, leave_context
 from warpmark.transfer.staging import download, upload
+
+Result = TypeVar("Result")
 
 
 def to_device(host: Any) -> Array:
@@ -25,11 +26,8 @@ def to_device(host: Any) -> Array:
         axes = np.argsort([-abs(stride) or -math.inf for stride in source.strides], kind="stable")
         source = source.transpose(axes)
     dtype = source.dtype if source.dtype.isnative else source.dtype.newbyteorder("=")
-    with _current_stream("to_device", library_for(cupy.ndarray), cupy.cuda.runtime.getDevice()) as stream:
-        memory = cupy.cuda.alloc(source.nbytes)
-        upload(memory.ptr, source, dtype, stream)
-    # Given the memory, CuPy also holds the types that it cannot compute with.
-    array = cupy.ndarray(source.shape, dtype, memory)
+    library, device = library_for(cupy.ndarray), cupy.cuda.runtime.getDevice()
+    array = _on_current_stream("to_device", library, device, _uploaded, source, dtype)
     return array if axes is None else array.transpose(np.argsort(axes).tolist())
 
 
@@ -38,18 +36,13 @@ def to_host(array: Array) -> np.ndarray:
     library = library_for(type(array))  # type: ignore[arg-type]
     if not isinstance(array, library.array_type):
         array = library.adopt("array", array)
-    if isinstance(library, PyTorch):
+    if type(library) is PyTorch:
         if not array.is_cuda:
             require_cuda_array("array", array)
-        device, dtype, pack = array.get_device(), _tensor_type(array.dtype), _packed_tensor
+        device, dtype = array.get_device(), _tensor_type(array.dtype)
     else:
-        device, dtype, pack = array.data.device_id, array.dtype, _packed_array
-    nbytes = math.prod(array.shape) * dtype.itemsize
-    if not nbytes:
-        return np.empty(array.shape, dtype)
-    with _current_stream("to_host", library, device) as stream:
-        _owner, address = pack(array)
-        return np.ndarray(array.shape, dtype, download(address, nbytes, stream))
+        device, dtype = array.data.device_id, array.dtype
+    return _on_current_stream("to_host", library, device, _downloaded, array, dtype)
 
 
 @cache
@@ -60,18 +53,35 @@ def _cupy() -> Any:
     return cupy
 
 
-@contextmanager
-def _current_stream(name: str, library: Library, device: int) -> Iterator[int]:
+def _on_current_stream(
+    name: str, library: Library, device: int, copy: Callable[[Any, np.dtype, int], Result], source: Any, dtype: np.dtype
+) -> Result:
     with_other_context = enter_context(open_device(device).context)
     try:
         stream = library.current_stream(device)
         if is_capturing(stream):
             raise RuntimeError(f"{name} cannot be captured in a CUDA graph; call it before or after the capture")
-        with outside_captures():
-            yield stream
+        with OutsideCaptures():
+            return copy(source, dtype, stream)
     finally:
         if with_other_context:
             leave_context()
+
+
+def _uploaded(source: np.ndarray, dtype: np.dtype, stream: int) -> Array:
+    cupy = _cupy()
+    memory = cupy.cuda.alloc(source.nbytes)
+    upload(memory.ptr, source, dtype, stream)
+    # Given the memory, CuPy also holds the types that it cannot compute with.
+    return cupy.ndarray(source.shape, dtype, memory)
+
+
+def _downloaded(array: Array, dtype: np.dtype, stream: int) -> np.ndarray:
+    nbytes = array.nbytes
+    if not nbytes:
+        return np.empty(array.shape, dtype)
+    _owner, address = _packed_tensor(array) if hasattr(array, "data_ptr") else _packed_array(array)
+    return np.ndarray(array.shape, dtype, download(address, nbytes, stream))
 
 
 def _as_numpy(host: Any) -> np.ndarray:
