@@ -19,12 +19,14 @@ from tests.recurrent_cases import (
 )
 from warpmark.recurrent import planning
 from warpmark.runtime.device import Gpu
+from warpmark_bench.errors import allowed_error, relative_error
+from warpmark_bench.workloads.recurrent_reference import reference
 
 pytestmark = pytest.mark.skipif(not shutil.which("g++"), reason="the emulator needs g++")
 
 GRADIENTS = tuple(INPUT_OF_GRADIENT.values())
 NARROW = Problem(1, 2, 1, 150, 40, 72)
-WIDE = Problem(1, 2, 1, 300, 136, 40)
+WIDE = Problem(2, 2, 1, 300, 136, 40)
 STATELESS = Problem(1, 2, 1, 150, 136, 136, has_state=False, has_grad_state=False)
 
 # The problem, the multiprocessors, the kind of schedule, and a kernel that shows it to be the one meant.
@@ -36,7 +38,7 @@ SCHEDULES = {
     "stretched": (Problem(1, 1, 1, 1100, 72, 24, has_grad_state=False), 6, segmented_sweeps, "segment_carry"),
     "blocked": (WIDE, 3, blocked, "block_carry_term"),
     "blocked_with_key": (WIDE.but(key_width=40, value_width=136).as_retnet(), 3, blocked, "block_carry_term"),
-    "sliced_blocks": (Problem(2, 3, 1, 40, 264, 72), 132, sliced_blocks, "block_carry_term"),
+    "sliced_blocks": (Problem(3, 2, 1, 40, 264, 72), 132, sliced_blocks, "block_carry_term"),
     "symmetric": (STATELESS.but(include_current=True), 3, blocked, "block_scores"),
     "short_symmetric": (STATELESS.but(batch=3, length=21), 2, blocked, "block_scores"),
     "unaligned": (Problem(2, 2, 1, 67, 5, 7), 132, whole_sweeps, "sweep_backward"),
@@ -101,6 +103,18 @@ def test_float16_state_far_below_its_range(schedule, zeros):
 def test_one_gradient_alone(schedule, name):
     results, _ = check(schedule, make_inputs(SCHEDULES[schedule][0]), need={name})
     assert set(results) == {"context", "state", f"grad_{name}"}
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("schedule", ["sliced", "blocked", "blocked_with_key"])
+def test_a_lone_sequences_decay_gradient_is_far_within_its_bound(schedule, seed):
+    """It is one number, so an error of the usual size would pass the bound in some draws."""
+    problem = SCHEDULES[schedule][0].but(batch=1, heads=1, value_heads=1, length=140)
+    inputs = make_inputs(problem, seed)
+    results, _ = check(schedule, inputs, need={"decay"})
+    expected = reference(**inputs)
+    error = relative_error(results["grad_decay"], expected["grad_decay"], expected["grad_decay_magnitude"])
+    assert error < allowed_error(problem.dtype) / 100
 
 
 @pytest.mark.parametrize("empty", ["batch", "heads", "length", "key_width", "value_width"])

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from math import sqrt
-from operator import attrgetter
 from typing import NamedTuple
 
 from warpmark.recurrent.estimates import BLOCK_START_US, launch_us, products_us, summing_us
@@ -113,15 +112,14 @@ def forward_options(gpu: Gpu, sizes: Sizes) -> Iterator[Blocking]:
         yield from _with_length(gpu, sizes, length)
 
 
-def backward_option(gpu: Gpu, sizes: Sizes, grad_decay: bool, kept: Blocking | None) -> Blocking:
-    """`kept` is the forward pass's, if that is blocked too."""
-    blocking = kept or min(forward_options(gpu, sizes), key=attrgetter("us"))
+def backward_us(gpu: Gpu, sizes: Sizes, blocking: Blocking, grad_decay: bool, is_kept: bool) -> float:
+    """`is_kept` says that the forward pass is blocked too."""
     estimate, latent, embedding = _Estimate(gpu, sizes, blocking.length), sizes.latent, sizes.embedding
     slices = divide_up(latent, blocking.slice_depth)
     us = estimate.snapshots_us(False, sizes.has_state) + estimate.scores_us(embedding, 1, 1 + grad_decay)
-    if not kept or (grad_decay and sizes.refines_for_decay):
+    if not is_kept or (grad_decay and sizes.refines_for_decay):
         us += estimate.snapshots_us(sizes.has_state, False)
-    if not kept:
+    if not is_kept:
         us += estimate.scores_us(latent, slices, 1 + grad_decay)
     if grad_decay and estimate.blocks > 1:
         us += launch_us(gpu, BLOCK_START_US, estimate.blocks * sizes.state_bytes * sizes.item_bytes / 2)
@@ -131,4 +129,4 @@ def backward_option(gpu: Gpu, sizes: Sizes, grad_decay: bool, kept: Blocking | N
     else:
         us += estimate.scores_us(embedding, 1, 1)
     us += estimate.mix_us(latent, embedding, slices, False)
-    return blocking._replace(us=us + summing_us(gpu, sizes.value_bytes, slices * sizes.heads // sizes.value_heads))
+    return us + summing_us(gpu, sizes.value_bytes, slices * sizes.heads // sizes.value_heads)

@@ -30,6 +30,13 @@ def forward_options(gpu: Gpu, sizes: Sizes) -> list[Forward | Blocking]:
     return options
 
 
+def decay_sweep(gpu: Gpu, sizes: Sizes, blocking: Blocking) -> Backward | None:
+    """What forms the decay's gradient, where the blocks' rounded states and scores would not do."""
+    if not sizes.needs_refined_terms(blocking.length):
+        return None
+    return min(sweep_schedule.decay_options(gpu, sizes), key=_BY_TIME)
+
+
 def backward_options(gpu: Gpu, sizes: Sizes, grad_decay: bool) -> list[Backward | Blocking]:
     """Their estimates count on a Saved, so that the choice is the same without one."""
     before = forward(gpu, sizes)
@@ -37,7 +44,10 @@ def backward_options(gpu: Gpu, sizes: Sizes, grad_decay: bool) -> list[Backward 
     options: list[Backward | Blocking] = [*sweep_schedule.backward_options(gpu, sizes, grad_decay, kept_length)]
     if _may_block(sizes, bool(options)):
         kept = before if isinstance(before, Blocking) else None
-        options.append(blocked_schedule.backward_option(gpu, sizes, grad_decay, kept))
+        blocking = kept or min(blocked_schedule.forward_options(gpu, sizes), key=_BY_TIME)
+        beside = decay_sweep(gpu, sizes, blocking) if grad_decay else None
+        us = blocked_schedule.backward_us(gpu, sizes, blocking, grad_decay and not beside, is_kept=bool(kept))
+        options.append(blocking._replace(us=us + (beside.us if beside else 0)))
     return options
 
 

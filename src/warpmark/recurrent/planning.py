@@ -149,8 +149,18 @@ def _backward_windows(plan: Plan, problem: Problem, grads: Gradients, is_saved: 
         with plan.reusing_scratch():
             part_grads = Gradients(context, entering, query, value, leaving, grads.decay, key)
             if isinstance(schedule, Blocking):
-                sums = blocked.backward(plan, part, schedule, part_grads, is_saved)
+                sums = _blocked_backward(plan, part, schedule, part_grads, is_saved)
             else:
                 sums = sweep.backward(plan, part, schedule, part_grads, is_saved)
             finish(plan, sums, None if index else grads.decay)
         entering = leaving
+
+
+def _blocked_backward(
+    plan: Plan, problem: Problem, blocking: Blocking, grads: Gradients, is_saved: bool
+) -> list[ArraySum]:
+    if grads.decay and (beside := choice.decay_sweep(plan.gpu, problem.sizes, blocking)):
+        with plan.reusing_scratch():
+            sweep.backward(plan, problem, beside, grads._replace(query=None, value=None, state=None, key=None), False)
+        problem, grads = problem._replace(refines_states=False), grads._replace(decay=None)
+    return blocked.backward(plan, problem, blocking, grads, is_saved)

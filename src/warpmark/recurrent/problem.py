@@ -5,12 +5,13 @@ from typing import NamedTuple
 
 from warpmark.runtime.checks import require, require_float, require_rank, required
 from warpmark.runtime.params import Struct, Tiled
-from warpmark.runtime.views import ITEM_BYTES, View
+from warpmark.runtime.views import ITEM_BYTES, View, divide_up
 
 MAX_LATENT = 65_536
 MAX_EMBEDDING = 1_024
 TOKEN_AXIS = 2
 AVERAGING_RUNS = 4  # sequences, or segments of one, over which rounding errors average out
+_AVERAGING_TERMS = 5
 
 
 def window(view: View | None, start: int, stop: int) -> View | None:
@@ -87,6 +88,13 @@ class Sizes(NamedTuple):
         Several sequences average them out. Fewer get states whose updates keep twice as many bits.
         """
         return self.dtype != "float32" and self.batch < AVERAGING_RUNS
+
+    def needs_refined_terms(self, block_length: int) -> bool:
+        """Whether the decay's gradient would feel the rounding of the states that enter blocks of so many tokens.
+
+        Its error falls with the root of their count, and further sequences also steady the sum's magnitude.
+        """
+        return self.refines_for_decay and self.batch**2 * divide_up(self.length, block_length) < _AVERAGING_TERMS
 
 
 class Problem(NamedTuple):

@@ -23,6 +23,12 @@ class DecayTerms(IntEnum):
     WITH_SCORES = 2
 
 
+class Refinement(IntEnum):
+    NONE = 0
+    STATES = 1
+    TERMS = 2
+
+
 class Job(NamedTuple):
     """SweepJob in kernels/sweep_stages.cuh. Its states have a row for each column of the output."""
 
@@ -158,6 +164,13 @@ def _backward_jobs(
     return query_job, key_job, value_job
 
 
+def _refinement(problem: Problem, timeline: Timeline) -> Refinement:
+    if problem.refines_states and problem.sizes.needs_refined_terms(CHUNK):
+        return Refinement.TERMS
+    is_lone = problem.refines_states and problem.batch * timeline.segments < AVERAGING_RUNS
+    return Refinement.STATES if is_lone else Refinement.NONE
+
+
 def backward(plan: Plan, problem: Problem, schedule: Backward, grads: Gradients, is_saved: bool) -> list[ArraySum]:
     timeline, sums = Timeline.of(problem, schedule.segment_length), list[ArraySum]()
     jobs = _backward_jobs(plan, problem, schedule, grads, is_saved, sums)
@@ -173,7 +186,7 @@ def backward(plan: Plan, problem: Problem, schedule: Backward, grads: Gradients,
         value_pass_width=value_pass.width,
         has_key=problem.has_key,
         grad_decay=grads.decay is not None,
-        refined=problem.refines_states and problem.batch * timeline.segments < AVERAGING_RUNS,
+        refinement=int(_refinement(problem, timeline)),
     )
     for members, launch in schedule.rounds:
         running = tuple(

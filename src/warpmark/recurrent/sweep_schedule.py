@@ -6,7 +6,7 @@ from typing import NamedTuple
 from warpmark.recurrent.estimates import BLOCK_START_US, STATE_NUMBERS_PER_US, launch_us, summing_us
 from warpmark.recurrent.problem import Sizes
 from warpmark.recurrent.scan import Scan
-from warpmark.recurrent.slicing import Pass, Slicing, slicings
+from warpmark.recurrent.slicing import Pass, Slicing, Slicings, slicings
 from warpmark.recurrent.variants import CHUNK
 from warpmark.runtime.device import Gpu
 from warpmark.runtime.views import divide_up
@@ -134,10 +134,23 @@ def _backward_with(
         yield Backward(us, latent, value, length, adds, tuple(zip(rounds, launches, strict=True)))
 
 
+def _latent_slicings(gpu: Gpu, sizes: Sizes, has_terms: bool) -> Slicings | None:
+    return slicings(gpu, Pass(sizes.dtype, sizes.embedding, sizes.latent, True, has_terms, has_terms and sizes.has_key))
+
+
+def decay_options(gpu: Gpu, sizes: Sizes) -> Iterator[Backward]:
+    """For the decay's gradient alone, which the query's and the key's pass form."""
+    scan, read = Scan.for_segments(gpu, sizes), sizes.input_token_bytes + sizes.embedding * sizes.item_bytes
+    for latent in dict.fromkeys(_latent_slicings(gpu, sizes, True) or ()):
+        for length in _segment_lengths(gpu, sizes, 2 * latent.blocks, False):
+            only = _round(gpu, sizes, [latent, latent], length, False, read)
+            us = 2 * scan.segments_us(length, False) + only.us
+            yield Backward(us, latent, latent, length, False, (((QUERY, KEY), only),))
+
+
 def backward_options(gpu: Gpu, sizes: Sizes, has_terms: bool, saved_length: int) -> Iterator[Backward]:
     """`saved_length` is that of the segments whose states the forward pass can keep, or zero."""
-    loads_partner = has_terms and sizes.has_key
-    latent = slicings(gpu, Pass(sizes.dtype, sizes.embedding, sizes.latent, True, has_terms, loads_partner))
+    latent = _latent_slicings(gpu, sizes, has_terms)
     value = slicings(gpu, Pass(sizes.dtype, sizes.latent, sizes.embedding, sizes.has_key))
     if not (latent and value):
         return

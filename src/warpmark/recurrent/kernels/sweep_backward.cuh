@@ -17,9 +17,9 @@ template <class Config> struct SweepBackward {
   };
 
   using LatentPass = SweepStages<Config, Config::kLatentPassDepth, Config::kLatentPassWidth, true, Config::kGradDecay,
-                                 Config::kRefined>;
+                                 Refinement(Config::kRefinement)>;
   using ValuePass =
-      SweepStages<Config, Config::kValuePassDepth, Config::kValuePassWidth, Config::kHasKey, false, false>;
+      SweepStages<Config, Config::kValuePassDepth, Config::kValuePassWidth, Config::kHasKey, false, Refinement::kNone>;
   static constexpr bool kOneShape =
       Config::kLatentPassDepth == Config::kValuePassDepth && Config::kLatentPassWidth == Config::kValuePassWidth;
 

@@ -44,7 +44,7 @@ template <class Stages> struct SweepCarrier {
 
       const bool is_last = turn + 1 == s.segment.chunks;
       s.values.wait_until_full(n);
-      if (s.has_carry_term) share += read_tangent(n, turn > 0);
+      if (s.carrier_has_terms) share += chunk_terms(n, turn);
       if (is_last && !leaves) {
         s.pass_over(s.keys, n);
         s.values.release(n);
@@ -62,7 +62,6 @@ template <class Stages> struct SweepCarrier {
       s.values.release(n);
     }
     UNROLL for (int band = 0; band < kBands && leaves; ++band) state[band].write(s.job.leaving, position(band));
-    share *= s.powers.slope.across(kChunk);
     if (s.has_carry_term && s.job.final_adjoint.exists()) share += final_carry_term();
     s.write_share(0, share);
   }
@@ -99,36 +98,45 @@ template <class Stages> struct SweepCarrier {
     return (sums[0] + sums[1]) + (sums[2] + sums[3]);
   }
 
-  // The tangent's product with what this chunk adds to the state's gradient.
-  INLINE float read_tangent(u32 n, bool has_tangent) const {
+  // The tangent's product with what this chunk adds to the state's gradient, and the state's with the slope of that.
+  INLINE float chunk_terms(u32 n, int turn) const {
     float sum = 0.f;
     if constexpr (Stages::kLoadsPartner) s.partner.wait_until_full(n);
-    if (has_tangent) {
-      UNROLL for (int band = 0; band < kBands; ++band) {
-        const auto columns =
-            weighted_columns(s.partner[n], band * kTileRows, s.powers.value.by_distance(false, kChunk));
-        const float unit = unit_in_warp<Element>(columns);
-        const WeightedColumns<Element, Stages::kRefined> rows(scaled(columns, inverse_of(unit)));
-        s.queries.wait_until_full(n);
-        RowDots dots;
-        add_tangent_dots(dots, rows, n, tangent[band]);
-        if (has_rows(band)) sum += dots.total() * unit;
-      }
+    if (s.has_carry_term && turn > 0) {
+      UNROLL for (int band = 0; band < kBands; ++band)
+        sum += dot_with_chunk(tangent[band], band, n, s.powers.value.by_distance(false, kChunk));
+      sum *= s.powers.slope.across(kChunk);
+    }
+    if constexpr (Stages::kRefinedTerms) {
+      const float* slopes = s.powers.slope.by_distance(s.segment.reverse, s.segment.chunk(turn).length);
+      UNROLL for (int band = 0; band < kBands; ++band)
+        sum += dot_with_chunk(state[band].sums, band, n, slopes) * state[band].unit.size;
     }
     s.pass_over(s.queries, n);
     if constexpr (Stages::kLoadsPartner) s.partner.release(n);
     return sum;
   }
 
+  // A band's product with the weighted sum of the chunk's partners times its queries.
+  INLINE float dot_with_chunk(const Accumulator<kDepth>& values, int band, u32 n, const float* weights) const {
+    const auto columns = weighted_columns(s.partner[n], band * kTileRows, weights);
+    const float unit = unit_in_warp<Element>(columns);
+    const WeightedColumns<Element, Stages::kRefined> rows(scaled(columns, inverse_of(unit)));
+    s.queries.wait_until_full(n);
+    RowDots dots;
+    add_dots(dots, rows, n, values);
+    return has_rows(band) ? dots.total() * unit : 0.f;
+  }
+
   // Takes as many columns at a time as there are registers for.
   template <int kFirst = 0, class Rows>
-  INLINE void add_tangent_dots(RowDots& dots, const Rows& rows, u32 n, const Accumulator<kDepth>& band) const {
+  INLINE void add_dots(RowDots& dots, const Rows& rows, u32 n, const Accumulator<kDepth>& band) const {
     constexpr int kColumns = lesser(kDepth - kFirst, Rows::Format::kParts == 1 && kDepth <= 128 ? kDepth : kPanel);
     Accumulator<kColumns> adjoint;
     start_product(adjoint, rows, columns_of(s.queries[n], kFirst));
     finish_products(adjoint);
     dots.add(adjoint, band.template columns<kColumns>(kFirst));
-    if constexpr (kFirst + kColumns < kDepth) add_tangent_dots<kFirst + kColumns>(dots, rows, n, band);
+    if constexpr (kFirst + kColumns < kDepth) add_dots<kFirst + kColumns>(dots, rows, n, band);
   }
 
   INLINE void advance_tangent() {

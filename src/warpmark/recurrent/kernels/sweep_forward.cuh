@@ -13,7 +13,7 @@ template <class Config> struct SweepForward {
     Divisor blocks;  // of one head's segment
   };
 
-  using Pass = SweepStages<Config, Config::kDepth, Config::kWidth, Config::kHasKey, false, false>;
+  using Pass = SweepStages<Config, Config::kDepth, Config::kWidth, Config::kHasKey, false, Refinement::kNone>;
 
   static INLINE void run(const Params& p) {
     FlatIndex unit{blockIdx.x};

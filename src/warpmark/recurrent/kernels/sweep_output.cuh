@@ -74,7 +74,8 @@ template <class Stages> struct SweepOutput {
     s.queries.release(n);
     s.states.release(n - s.first_output);
     wait_for_width_inputs(n);
-    if (s.has_terms) share += state_term(reading, n, chunk.length);
+    if (s.has_terms && !Stages::kRefinedTerms) share += state_term(reading, n, chunk.length);
+    if (s.is_loaded(kPartner)) s.partner.release(n);
 
     const float* distances = s.powers.value.by_distance(s.segment.reverse, chunk.length) + thread_row();
     const float row_weights[2] = {distances[0] * inverse_of(unit), distances[8] * inverse_of(unit)};
@@ -111,7 +112,6 @@ template <class Stages> struct SweepOutput {
     RowDots dots;
     dots.add(reading.sums, partner);
     finish_reads();
-    if constexpr (Stages::kLoadsPartner) s.partner.release(n);
     const float* slopes = s.powers.slope.by_distance(s.segment.reverse, length) + thread_row();
     return dots.weighted(slopes[0], slopes[8]);
   }

@@ -12,6 +12,13 @@ enum class DecayTerms : int {
   kWithScores,  // and the weights of the scores within the chunk
 };
 
+// For the decay's gradient, where 16-bit rounding errors have too few sequences to average out over.
+enum class Refinement : int {
+  kNone,
+  kStates,  // their updates keep twice as many bits
+  kTerms,   // and the carrier forms the state's terms, from the state before it is rounded
+};
+
 enum SweepInput : int { kQueries, kKeys, kValues, kPartner };
 
 // A pass is cut into slices of its state, one to a block. Depth slices give partial outputs, which lie along
@@ -29,12 +36,13 @@ template <class Element> struct SweepJob {
 
 // Direction and decay terms are chosen at run time: neighbouring multiprocessors share an instruction cache,
 // which holds the code of one pass and not that of two. Depth and width are multiples of 16.
-template <class Config, int kDepth_, int kWidth_, bool kLoadsKeys_, bool kMayHaveTerms_, bool kRefined_>
+template <class Config, int kDepth_, int kWidth_, bool kLoadsKeys_, bool kMayHaveTerms_, Refinement kRefinement>
 struct SweepStages {
   using Element = typename Config::Element;
   using Format = OperandFormat<Element>;
   static constexpr int kDepth = kDepth_, kWidth = kWidth_, kResidentBlocks = Config::kResidentBlocks;
-  static constexpr bool kLoadsKeys = kLoadsKeys_, kMayHaveTerms = kMayHaveTerms_, kRefined = kRefined_;
+  static constexpr bool kLoadsKeys = kLoadsKeys_, kMayHaveTerms = kMayHaveTerms_;
+  static constexpr bool kRefined = kRefinement >= Refinement::kStates, kRefinedTerms = kRefinement == Refinement::kTerms;
   static constexpr bool kLoadsPartner = kMayHaveTerms && Config::kHasKey, kSplits = Format::kParts > 1;
 
   using DepthTile = SharedTile<Format, kChunk, whole_panels(kDepth)>;
@@ -61,7 +69,7 @@ struct SweepStages {
   const SweepJob<Element>& job;
   const Timeline& timeline;
   Segment segment;
-  const bool has_carry_term, has_terms;
+  const bool has_carry_term, has_terms, carrier_has_terms;
   const int slice;
   int depth_slice, first_width, first_output, end_sequence;
   u32 earlier_turns = 0;  // of this block's sequences
@@ -78,9 +86,10 @@ struct SweepStages {
   INLINE SweepStages(const SweepJob<Element>& job, const Timeline& timeline, FlatIndex unit, int slice)
       : job(job), timeline(timeline), segment(timeline, unit, job.reverse),
         has_carry_term(kMayHaveTerms && job.decay_terms == DecayTerms::kWithCarry),
-        has_terms(kMayHaveTerms && job.decay_terms != DecayTerms::kNone), slice(slice),
+        has_terms(kMayHaveTerms && job.decay_terms != DecayTerms::kNone),
+        carrier_has_terms(kRefinedTerms ? has_terms : has_carry_term), slice(slice),
         powers(*arena.take_small<ChunkPowers>()), state_units(*arena.take_small<float[kWidth / 16]>()),
-        queries(arena, kFillers, has_carry_term || !kLoadsKeys ? 2 : 1),
+        queries(arena, kFillers, carrier_has_terms || !kLoadsKeys ? 2 : 1),
         keys(kLoadsKeys ? decltype(keys)(arena, kFillers, 2) : queries), values(arena, kFillers, 2),
         partner(partner_ring()), states(arena, kWarpgroupWarps, 1), splitter(arena) {
     FlatIndex flat{u32(slice)};
@@ -136,7 +145,7 @@ struct SweepStages {
 
  private:
   INLINE auto partner_ring() {
-    if constexpr (kLoadsPartner) return InputRing<WidthTile, kWidthStages>(arena, kFillers, 1 + has_carry_term);
+    if constexpr (kLoadsPartner) return InputRing<WidthTile, kWidthStages>(arena, kFillers, 1 + carrier_has_terms);
     else return values;
   }
 
