@@ -7,7 +7,7 @@ makes for the references and the baselines, and PyTorch's libraries. Each would 
 from collections import defaultdict
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from importlib import import_module
 
 from warpmark_bench.errors import compare
@@ -21,7 +21,7 @@ MOST_CASES_AT_ONCE = 16
 def warm_up(cases: Collection[Workload], kinds: Collection[str], through_torch: bool = False) -> None:
     """For cases that fit in memory together. A fault shows again when its case is measured."""
     cases = [case for case in cases if case.is_implemented()]
-    torch_kinds = [kind for kind in kinds if kind in ("torch", "fallback")]
+    torch_kinds = [kind for kind in kinds if kind in ("torch", "fallback", "fla", "flashinfer")]
     with ThreadPoolExecutor(MOST_CASES_AT_ONCE + 1) as pool:
         # One task, because CuPy compiles one kernel at a time, and each thread would compile its own copy.
         pool.submit(_run_cupy, cases, "baseline" in kinds)
@@ -58,7 +58,9 @@ def _compile_own_kernels(case: Workload) -> None:
 
 def _run_rivals(case: Workload, kinds: Collection[str]) -> None:
     no_reference: dict[str, None] = defaultdict(lambda: None)
-    with case.rivals(case.inputs(), no_reference, kinds) as rivals:
+    with case.rivals(case.inputs(), no_reference, kinds) as rivals, ExitStack() as modes:
+        if "fla" in kinds:
+            modes.enter_context(import_module("warpmark_bench.triton_tuning").compiling_only())
         for rival in rivals:
             with suppress(Exception):
                 for call in rival.calls.values():

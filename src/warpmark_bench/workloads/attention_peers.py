@@ -20,6 +20,7 @@ SIXTEEN_BIT_BACK_ENDS = {"cuDNN": SDPBackend.CUDNN_ATTENTION, "FlashAttention-2"
 EFFICIENT_BACK_END = {"PyTorch efficient": SDPBackend.EFFICIENT_ATTENTION}
 MASKING_BACK_ENDS = ("cuDNN", *EFFICIENT_BACK_END)
 FLASHINFER_WORKSPACE_BYTES = 512 << 20
+FLASHINFER_WIDTHS, FLASHINFER_LATENT_WIDTHS = (64, 128, 256), (512,)
 
 
 @contextmanager
@@ -52,7 +53,7 @@ def paged_peers(inputs: Arrays, output: Array, kinds: Collection[str]) -> Iterat
             peers += _back_end_peers("gather + ", _back_ends(tensors), function, (tables,), tensors, output)
         if "fallback" in kinds:
             peers += _uneven_peers(tensors, plan, inputs["scale"], output)
-        if "flashinfer" in kinds:
+        if "flashinfer" in kinds and _suits_flashinfer(tensors):
             # Planned in the first call, which is not timed, and in which a failure costs only this peer.
             planned = functools.cache(lambda: _plan_flashinfer(tensors, plan, inputs["scale"]))
             peers.append(torch_rival("FlashInfer", lambda: planned()(), [], None, lambda: output))
@@ -139,6 +140,12 @@ def _arguments(tensors: dict[str, Any]) -> list[Any]:
 
 def _tensors(inputs: Arrays) -> dict[str, Any]:
     return {name: to_tensor(array) for name, array in inputs.items() if hasattr(array, "dtype")}
+
+
+def _suits_flashinfer(tensors: dict[str, Any]) -> bool:
+    """It would take minutes to fail to compile for the others."""
+    widths = FLASHINFER_LATENT_WIDTHS if "latent_cache" in tensors else FLASHINFER_WIDTHS
+    return tensors["query"].dtype != torch.float32 and tensors["query"].shape[2] in widths
 
 
 def _plan_flashinfer(tensors: dict[str, Any], plan: PlanArguments, scale: float) -> Callable[[], Any]:

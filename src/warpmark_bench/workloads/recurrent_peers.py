@@ -22,9 +22,15 @@ def peers(inputs: Arrays, context: Array, kinds: Collection[str]) -> Iterator[li
     """`context` is the float64 reference."""
     with running_peers():
         tensors = {name: to_tensor(array) for name, array in inputs.items()}
-        yield _quadratic_peers(tensors, context, kinds) + (
-            _fla_peers(inputs, tensors, context) if "fla" in kinds else []
-        )
+        quadratic = _quadratic_peers(tensors, context, kinds)
+        if "fla" not in kinds:
+            yield quadratic
+            return
+        from warpmark_bench.triton_tuning import tuning_afresh
+
+        fla = _fla_peers(inputs, tensors, context)
+        with tuning_afresh():
+            yield quadratic + fla
 
 
 def quadratic_form(query: Any, value: Any, state: Any, decay: Any) -> Any:
