@@ -26,6 +26,11 @@ def kernels(planned):
     return [launch.kernel for launch in plans_of(planned)[0].launches]
 
 
+def test_rows_that_begin_inside_cache_lines_are_shared_by_a_pair_of_blocks():
+    planned = plan_product(H100, views_of("float16", a=(3488, 2328), b=(2328, 2512)), (), "full")
+    assert [kernel.cluster_blocks for kernel in kernels(planned)] == [2]
+
+
 @pytest.mark.parametrize(
     ("epilogue", "precision", "error", "message"),
     [

@@ -32,14 +32,12 @@ def choose_schedules(gpu: Gpu, problem: Problem) -> list[Schedule]:
     best = min(times, key=times.__getitem__)
     if not isinstance(best, Tiles) or times[best] < _WORTH_TUNING_NANOSECONDS:
         return [best]
-    near = sorted((other for other in times if times[other] < _WORTH_TIMING * times[best]), key=times.__getitem__)
-    schedules: list[Schedule] = []
-    for tiles in near:
-        if isinstance(tiles, Tiles) and _gives_same_bits(problem, tiles, best):
-            if _suits_clusters(gpu, problem, tiles):
-                schedules.append(tiles._replace(cluster_blocks=2))
-            schedules.append(tiles)
-    return schedules[:_MOST_CANDIDATES]
+    for tiles in [tiles for tiles in times if isinstance(tiles, Tiles) and _suits_clusters(gpu, problem, tiles)]:
+        paired = tiles._replace(cluster_blocks=2)
+        times = {paired: estimate(gpu, problem, paired)} | times  # first among equals
+    alike = [tiles for tiles in times if isinstance(tiles, Tiles) and _gives_same_bits(problem, tiles, best)]
+    alike.sort(key=times.__getitem__)
+    return [tiles for tiles in alike[:_MOST_CANDIDATES] if times[tiles] < _WORTH_TIMING * times[alike[0]]]
 
 
 def _gives_same_bits(problem: Problem, tiles: Tiles, other: Tiles) -> bool:

@@ -58,7 +58,8 @@ def _tiles(gpu: Gpu, problem: Problem, tiles: Tiles) -> float:
     sides = tiles.packed_sides(problem)
     costs = _NATIVE if not problem.is_float32 else _PACKED if sides else _SPLIT
     slab = costs.slab[tiles.rows, tiles.columns] * (costs.tf32_share if problem.parts == 1 else 1)
-    slab += costs.awkward_row * sum(_awkward_rows(problem, side, tiles[side]) for side in (0, 1) if side not in sides)
+    loaded = tiles.rows, tiles.columns // tiles.cluster_blocks
+    slab += costs.awkward_row * sum(_awkward_rows(problem, side, loaded[side]) for side in (0, 1) if side not in sides)
     result = costs.result * (1 if _writes_vectors(problem, tiles) else 2.3)  # else it goes by elements
     item = min(problem.slabs, tiles.piece_slabs) * slab + costs.item + tiles.rows * tiles.columns * result
     waves = divide_up(item_count(problem, tiles), gpu.multiprocessors)
