@@ -21,6 +21,7 @@ MLA = Paged(lengths=(150, 70), rows=(20, 1), heads=4, key_width=512, rope_width=
 # The problem, the multiprocessors, and a kernel that shows the schedule to be the one meant.
 CASES = {
     "queued": (DENSE, 2, "reset_queue"),
+    "brief": (DENSE, 132, "attend"),
     "float32": (DENSE.but(dtype="float32", causal=False, rows=70), 3, "attend"),
     "three_warpgroups": (DENSE.but(dtype="float16", key_width=40, value_width=56, length=100), 2, "reset_queue"),
     "split": (Dense(rows=3, length=1500, causal=False, batch=2, key_range=((70, 1333), (9, 2))), 8, "merge"),

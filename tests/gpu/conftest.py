@@ -6,6 +6,7 @@ import cupy as cp
 import pytest
 
 from tests.gpu.allocators import MemoryMeter, metered_memory, poisoned
+from tests.gpu.flash.schedules import tall_tiles
 from tests.recurrent.schedules import by_sizes, preferring
 from warpmark.runtime.device import forget_gpus
 
@@ -19,7 +20,7 @@ def instruction_path(request: pytest.FixtureRequest) -> Iterator[None]:
         if request.param == "portable":
             patch.setenv("WARPMARK_PORTABLE", "1")
         forget_gpus()
-        with preferring(by_sizes):
+        with preferring(by_sizes), tall_tiles():
             yield
     forget_gpus()
 

@@ -4,9 +4,10 @@ from math import e, log2
 from typing import NamedTuple
 
 from warpmark.flash.balance import ITEM_COST, MERGE_COST
-from warpmark.flash.tiling import Tiling, choose_tiling
+from warpmark.flash.tiling import PANEL, Tiling, choose_tiling
 from warpmark.flash.work import Attention, new_stashes
 from warpmark.runtime.compiler import Kernel, template_config
+from warpmark.runtime.device import Gpu
 from warpmark.runtime.params import Divisor, Struct, by_rows, loaded
 from warpmark.runtime.plan import Plan
 from warpmark.runtime.views import ITEM_BYTES, VECTOR_BYTES, View, divide_up
@@ -14,6 +15,7 @@ from warpmark.runtime.views import ITEM_BYTES, VECTOR_BYTES, View, divide_up
 _MERGE_THREADS, _MERGE_RESIDENTS, _MERGE_IN_FLIGHT = 128, 4, 8
 _SMALLEST_NORMAL = 2.0**-126
 _MOST_PIECES = 64
+_MOST_BRIEF_BLOCKS = 10
 
 
 class PagedIndex(NamedTuple):
@@ -52,12 +54,22 @@ def _pieces(tiles: int, blocks: int, block_cost: int, multiprocessors: int) -> i
     return min(range(1, min(_MOST_PIECES, 4 * multiprocessors // tiles) + 1), key=time) if tiles else 1
 
 
+def _dense_tiling(gpu: Gpu, attention: Attention) -> Tiling:
+    """A brief call waits for its slowest tile, so it takes low ones if each gets a multiprocessor."""
+    batch, key_heads, key_length, _ = attention.value.shape
+    low = choose_tiling(gpu, attention.query.dtype, attention.widths, PANEL)
+    tiles = batch * key_heads * low.value_slices * divide_up(attention.packed_rows, PANEL)
+    if tiles <= gpu.multiprocessors and key_length <= _MOST_BRIEF_BLOCKS * low.keys:
+        return low
+    return choose_tiling(gpu, attention.query.dtype, attention.widths, attention.packed_rows)
+
+
 def dense(plan: Plan, attention: Attention, key_range: View | None) -> None:
     if not attention.lse.nbytes:
         return
     (batch, key_heads, key_length, _), query_length = attention.value.shape, attention.query.shape[2]
     multiprocessors = plan.gpu.multiprocessors
-    tiling = choose_tiling(plan.gpu, attention.query.dtype, attention.widths, attention.packed_rows)
+    tiling = _dense_tiling(plan.gpu, attention)
     tiles = divide_up(attention.packed_rows, tiling.rows)
     all_tiles = batch * key_heads * tiling.value_slices * tiles
 

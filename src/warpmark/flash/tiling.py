@@ -40,6 +40,7 @@ class Tiling(NamedTuple):
     value_stages: int = 1
     stashed_slices: int = 1  # of the values, that one item takes
     holds_queries: bool = False  # in registers, which spares shared memory's bandwidth and a stage
+    reads_keys_once: bool = False
 
     @property
     def threads(self) -> int:
@@ -91,6 +92,8 @@ def _choose(gpu: Gpu, dtype: str, depth: int, rope_depth: int, value_depth: int,
     tiling = next(filter(fits, _candidates(gpu, dtype, depth, rope_depth, value_depth, tall)))
     if dtype == "float32":  # forming the scores again for each slice would cost more than stashing the sums
         tiling = tiling._replace(value_slices=1, stashed_slices=tiling.value_slices)
+    elif not (tall or rope_depth):
+        tiling = tiling._replace(reads_keys_once=tiling.value_slices == 1)
     # Tall tiles gain most from having the next item's queries ready, and short ones from more keys in flight.
     growth = ["key_stages", *["value_stages"] * (not tiling.value_is_key)] * _MOST_STAGES
     has_registers = tiling.rows <= 128 and max(depth, value_depth) <= (PANEL if dtype == "float32" else 128)

@@ -6,7 +6,7 @@
 
 // A warpgroup's loads of 64 or 128 rows. Each lane finds one of its warp's rows, and the lanes that load it ask
 // that one, so that a page lookup happens once for a row.
-template <class Element, class Format, int kRows> struct RowGather {
+template <class Element, class Format, int kRows, bool kReadsOnce = false> struct RowGather {
   using Square = SharedTile<Format, kBoxRows, kPanel>;
   using Walk = SquareWalk<Element, Square>;
   static constexpr int kWarpRows = Walk::kRowStep / kWarpgroupWarps, kPasses = kRows / Walk::kRowStep;
@@ -28,8 +28,8 @@ template <class Element, class Format, int kRows> struct RowGather {
         UNROLL_BY(kInFlight) for (int pass = 0; pass < kPasses; ++pass) {
           const Region<Element> piece = piece_of(found, pass, 0);
           UNROLL for (int panel = 0; panel < kColumns / kPanel; ++panel) {
-            ptx::copy_async(target + Walk::pass_offset(pass) + panel * Tile::kPanelBytes, piece.corner + panel * kPanel,
-                            piece.holds(0, panel * kPanel));
+            ptx::copy_async<kReadsOnce>(target + Walk::pass_offset(pass) + panel * Tile::kPanelBytes,
+                                        piece.corner + panel * kPanel, piece.holds(0, panel * kPanel));
           }
         }
         return;

@@ -76,13 +76,16 @@ template <class Element> struct Region {
   INLINE Region transposed() const { return {corner, column_stride, row_stride, columns, rows, false}; }
 
   // Reads a vector from each of kCount rows, with all loads in flight together.
-  template <int kCount> INLINE void read_vectors(Vector<Element> (&vectors)[kCount], int row_step) const {
+  template <bool kReadsOnce = false, int kCount>
+  INLINE void read_vectors(Vector<Element> (&vectors)[kCount], int row_step) const {
     UNROLL for (int i = 0; i < kCount; ++i) vectors[i] = {};
     const i64 step = row_step * row_stride;
     if (has_vectors) {
       const Element* source = corner;
       UNROLL for (int i = 0; i < kCount; ++i, source += step) {
-        if (holds(i * row_step, 0)) vectors[i] = *reinterpret_cast<const Vector<Element>*>(source);
+        if (!holds(i * row_step, 0)) continue;
+        if constexpr (kReadsOnce) ptx::load_global_once(vectors[i].words, source);
+        else vectors[i] = *reinterpret_cast<const Vector<Element>*>(source);
       }
       return;
     }

@@ -4,8 +4,11 @@ Nearly all tests take their widths from here, so that they share kernel variants
 The widths are ragged against a tile, yet leave rows 16-byte aligned.
 """
 
+from unittest.mock import patch
+
 from tests.attention_cases import Dense, Paged
 from tests.gpu.calls import each
+from warpmark.flash import forward
 
 DENSE = Dense(batch=2, heads=4, key_heads=2, rows=150, length=210)
 RANGED = DENSE.but(key_range=((3, 200), (70, 131)))
@@ -67,6 +70,11 @@ RAGGED_LENGTHS = (1, 2, 31, 33, 63, 64, 65, 127, 128, 129, 191, 192, 193, 251, 2
 each_operation = each("problem", OPERATIONS)
 each_main_schedule = each("problem", MAIN_SCHEDULES)
 each_schedule = each("problem", SCHEDULES)
+
+
+def tall_tiles():
+    """Small dense problems would otherwise reach only the kernels of decoding."""
+    return patch.object(forward, "_MOST_BRIEF_BLOCKS", 0)
 
 
 def with_key_ranges(problem: Dense) -> list[Dense]:

@@ -20,7 +20,7 @@ from tests.gpu.flash.concurrency import (
     kernels_loaded_by_a_hundred_sizes,
     three_inputs_on_one_plan,
 )
-from tests.gpu.flash.schedules import MLA, MLA_512, PREFILL, QUEUED, RANGED
+from tests.gpu.flash.schedules import MLA, MLA_512, PREFILL, QUEUED, RANGED, tall_tiles
 from tests.gpu.foreign import as_tensors, download_tensors
 from tests.gpu.gate import call_while_inputs_are_pending
 from tests.gpu.processes import in_new_process
@@ -96,6 +96,7 @@ def test_passes_that_run_side_by_side_see_their_own_call_and_end_before_the_next
         )
 
 
+@tall_tiles()
 def gradient_digests():
     return digests(backward, all_inputs())
 

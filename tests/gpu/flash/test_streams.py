@@ -15,7 +15,7 @@ from tests.gpu.flash.concurrency import (
     kernels_loaded_by_a_hundred_sizes,
     three_inputs_on_one_plan,
 )
-from tests.gpu.flash.schedules import DENSE, MAIN_SCHEDULES, PREFILL, each_main_schedule, each_schedule
+from tests.gpu.flash.schedules import DENSE, MAIN_SCHEDULES, PREFILL, each_main_schedule, each_schedule, tall_tiles
 from tests.gpu.graphs import captured
 from tests.gpu.processes import in_fork, in_new_process
 from tests.gpu.transfers import download, overwrite
@@ -56,6 +56,7 @@ def test_fifty_runs_beside_a_busy_stream_give_the_same_bits(problem, stream):
     check_fifty_runs_beside_a_busy_stream(forward, inputs)
 
 
+@tall_tiles()
 def result_digests():
     return digests(forward, {name: make_inputs(problem) for name, problem in MAIN_SCHEDULES.items()})
 

@@ -33,7 +33,7 @@ template <class Config> struct Feed {
   static constexpr bool kFetches = ALL_ALIGNED && kSliced && Format::kParts > 1 && kRows == kTileRows;
   using QueryTile = SharedTile<Format, kRows, kDepth + kRopeDepth + kSecondHalf>;
   using QueryGather = RowGather<Element, Format, kGatheredRows>;
-  using KeyGather = RowGather<Element, Format, kKeys>;
+  using KeyGather = RowGather<Element, Format, kKeys, Config::kReadsKeysOnce>;
 
   const AttendParams<Config>& p;
   Item* const listed;
@@ -59,6 +59,7 @@ template <class Config> struct Feed {
   INLINE void run() const {
     const bool leads = uniform_warp_index() == 0;
     if (leads) announce(0);
+    else if constexpr (Config::kPaged) p.work.prefetch_index((threadIdx.x - 32) * gridDim.x + blockIdx.x);
     KEEP_ROLLED for (u32 item_turn = 0, block_turn = 0;; ++item_turn) {
       items.wait_until_full(item_turn);
       const Item current = item(item_turn);

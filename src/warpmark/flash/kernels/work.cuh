@@ -138,6 +138,13 @@ struct PagedWork {
     return item;
   }
 
+  // Lets the first page and row look-ups overlap that of the item.
+  INLINE void prefetch_index(int line) const {
+    const int word = line * 32;
+    if (word < tables.rows * tables.row_stride) ptx::prefetch_to_l2(tables.data + word);
+    if (word / 2 < rows.rows) ptx::prefetch_to_l2(rows.data + word);
+  }
+
   // A merge has the first slot and the number of pieces where an item has its keys.
   INLINE Pieces split_tile(int index) const {
     Item first = listed(merges, index);

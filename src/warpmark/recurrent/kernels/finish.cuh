@@ -52,7 +52,7 @@ template <class Config> struct Finish {
       parts.row_stride = sum.heads * sum.parts.head_stride;
       KEEP_ROLLED for (parts.rows = sum.count; parts.rows > 0; parts.rows -= kInFlight) {
         Vector<Part> vectors[kInFlight];
-        parts.read_vectors(vectors, 1);
+        parts.template read_vectors<true>(vectors, 1);
         UNROLL for (const Vector<Part>& part : vectors) part.add_to(totals + column);
         parts.corner += kInFlight * parts.row_stride;
       }

@@ -59,6 +59,12 @@ INLINE void fence_global_memory() { asm volatile("fence.acq_rel.gpu;" ::: "memor
 
 INLINE void prefetch_to_l2(const void* pointer) { asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer)); }
 
+// What is read once leaves L2 first.
+INLINE void load_global_once(u32 (&words)[4], const void* source) {
+  asm volatile("ld.global.cs.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "l"(source));
+}
+
 // The compiler sometimes splits a plain assignment into four stores.
 INLINE void store_global(void* target, const u32 (&words)[4]) {
   asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(target), "r"(words[0]), "r"(words[1]), "r"(words[2]),
@@ -88,15 +94,23 @@ INLINE float load_shared(u32 address) {
 }
 
 // Copies 16 bytes, or writes 16 zeros without reading.
-INLINE void copy_async(u32 target, const void* source, bool reads) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(reads ? 16 : 0)
-               : "memory");
+template <bool kReadsOnce = false> INLINE void copy_async(u32 target, const void* source, bool reads) {
+  if constexpr (kReadsOnce) {
+    asm volatile("{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;\n"
+                 "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, policy; }" ::"r"(target), "l"(source),
+                 "r"(reads ? 16 : 0) : "memory");
+  } else {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(reads ? 16 : 0)
+                 : "memory");
+  }
 }
 
 INLINE void copy_word_async(u32 target, const void* source, bool reads) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(target), "l"(source), "r"(reads ? 4 : 0)
                : "memory");
 }
+
+INLINE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Holds the barrier's phase open until this thread's copies have landed.
 INLINE void expect_copies(u32 barrier) {

@@ -157,6 +157,10 @@ template <float (&choose)(float, float)> u32 choose_sizes(u32 a, u32 b) {
 }
 constexpr auto greater_sizes = choose_sizes<fmaxf>, lesser_sizes = choose_sizes<fminf>;
 inline void prefetch_to_l2(const void*) {}
+inline void load_global_once(u32 (&words)[4], const void* source) {
+  if (uintptr_t(source) % 16) fail("misaligned load");
+  memcpy(words, source, 16);
+}
 inline void fence_global_memory() {}
 inline void admit_next_kernel() {}
 inline void await_previous_kernel() {}
@@ -205,8 +209,9 @@ inline void arrive(u32 address) {
 
 inline void expect_bytes(u32, u32) {}
 inline void expect_copies(u32) {}
+inline void wait_for_copies() {}
 
-inline void copy_async(u32 target, const void* source, bool reads) {
+template <bool = false> void copy_async(u32 target, const void* source, bool reads) {
   if (uintptr_t(source) % 16) fail("misaligned copy");
   if (reads) memcpy(shared_at(target, 16), source, 16);
   else memset(shared_at(target, 16), 0, 16);
