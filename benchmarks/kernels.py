@@ -15,6 +15,7 @@ KERNELS = {
         "block_scores",
         "block_mix",
         "block_carry_term",
+        "direct_forward",
         "step",
         "finish",
     ],

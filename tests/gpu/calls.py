@@ -13,6 +13,7 @@ from tests.recurrent_cases import DTYPES, INPUT_OF_GRADIENT, Inputs, Problem, Re
 # so that they share kernel variants: a cold run spends its time compiling. `by_sizes` holds them to their
 # schedules.
 SLICED = Problem(2, 3, 1, 100, 40, 72)
+DIRECT = Problem(2, 2, 1, 100, 40, 72)  # in float32
 WHOLE_HEADS = Problem(70, 4, 1, 70, 40, 72)
 DEEP = Problem(36, 2, 1, 70, 296, 152)
 SEGMENTED = Problem(1, 2, 1, 2100, 40, 72)
@@ -23,6 +24,7 @@ STEP = Problem(4, 3, 1, 1, 40, 72)
 SPLIT_STEP = Problem(2, 2, 1, 1, 4104, 72)
 
 SEQUENCE_SCHEDULES = {
+    "direct": DIRECT,
     "sliced": SLICED,
     "whole_heads": WHOLE_HEADS,
     "deep": DEEP,

@@ -6,10 +6,16 @@ import pytest
 
 from warpmark.recurrent import choice
 from warpmark.recurrent.blocked_schedule import Blocking
+from warpmark.recurrent.direct import Direct
+from warpmark.recurrent.sweep_schedule import Backward, Forward
 
 
 def any_schedule(sizes, option):
     return True
+
+
+def direct(sizes, option):
+    return isinstance(option, Direct)
 
 
 def blocked(sizes, option):
@@ -25,15 +31,17 @@ def sliced_blocks(sizes, option):
 
 
 def whole_sweeps(sizes, option):
-    return not isinstance(option, Blocking) and option.segment_length >= sizes.length
+    return isinstance(option, Forward | Backward) and option.segment_length >= sizes.length
 
 
 def segmented_sweeps(sizes, option):
-    return not isinstance(option, Blocking) and option.segment_length < sizes.length
+    return isinstance(option, Forward | Backward) and option.segment_length < sizes.length
 
 
 def by_sizes(sizes, option):
     """For tests that name a schedule by its sizes alone."""
+    if isinstance(option, Direct):
+        return sizes.heads <= 2
     narrow = segmented_sweeps if 2000 < sizes.length < 4200 else any_schedule
     rules = (128, narrow), (256, blocked), (264, sliced_blocks), (512, whole_sweeps)
     return next((rule for widest, rule in rules if sizes.latent <= widest), any_schedule)(sizes, option)

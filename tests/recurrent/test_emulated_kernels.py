@@ -6,7 +6,15 @@ import numpy as np
 import pytest
 
 from tests.emulator.execute import execute, view_of
-from tests.recurrent.schedules import any_schedule, blocked, preferring, segmented_sweeps, sliced_blocks, whole_sweeps
+from tests.recurrent.schedules import (
+    any_schedule,
+    blocked,
+    direct,
+    preferring,
+    segmented_sweeps,
+    sliced_blocks,
+    whole_sweeps,
+)
 from tests.recurrent_cases import (
     DTYPES,
     FLOAT16_SCALES,
@@ -82,6 +90,20 @@ def test_hopper_kernels_match_the_reference(schedule, dtype):
 )
 def test_portable_kernels_match_the_reference(schedule, dtype):
     check(schedule, make_inputs(SCHEDULES[schedule][0].but(dtype=dtype)), "sm_80")
+
+
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_80"])
+@pytest.mark.parametrize(
+    "problem",
+    [Problem(2, 2, 1, 37, 5, 7), Problem(1, 2, 1, 64, 64, 128, has_state=False), NARROW.but(key_width=72).as_retnet()],
+    ids=["unaligned", "stateless", "largest"],
+)
+def test_short_float32_sequences_are_formed_directly(problem, arch):
+    inputs = make_inputs(problem.but(dtype="float32"))
+    with preferring(direct):
+        results, kernels = run(inputs, Gpu(arch, 132), need={"state"})
+    assert_accurate(results, inputs)
+    assert (kernels[0] == "direct_forward") == (arch == "sm_90a" or problem.length <= 64)
 
 
 @pytest.mark.parametrize("scales", FLOAT16_SCALES)

@@ -11,6 +11,7 @@ from tests.recurrent.schedules import blocked, by_sizes, preferring, whole_sweep
 from tests.recurrent.test_emulated_kernels import NARROW, WIDE, run
 from tests.recurrent_cases import DTYPES, Problem, assert_accurate, make_inputs
 from warpmark.recurrent import choice, pieces, planning
+from warpmark.recurrent.direct import Direct
 from warpmark.runtime.device import Gpu
 from warpmark.runtime.plan import SAVED
 from warpmark.runtime.views import View
@@ -58,7 +59,7 @@ def assert_scratch_is_bounded(problem, gpu, **options):
 
 def test_small_call_takes_one_launch_forward_and_two_backward():
     problem = Problem(2, 8, 1, 64, 64, 128, "float32")
-    assert kernel_names(problem) == [["sweep_forward"], ["sweep_backward", "finish"]]
+    assert kernel_names(problem) == [["direct_forward"], ["sweep_backward", "finish"]]
 
 
 def test_many_narrow_heads_store_no_states():
@@ -100,6 +101,7 @@ def test_the_gpu_tests_problems_take_the_schedules_of_their_names(dtype):
     with preferring(by_sizes):
         sizes = {name: sizes_of(problem.but(dtype=dtype)) for name, problem in SCHEDULES.items()}
         chosen = {name: choice.forward(H100, each) for name, each in sizes.items()}
+    assert isinstance(chosen["direct"], Direct) == (dtype == "float32")
     assert chosen["sliced"].slicing.blocks > 1 and chosen["sliced"].round.slice_chunks == 1
     assert chosen["whole_heads"].round.block_sequences > 1
     assert chosen["deep"].slicing.depth_slices > 1
@@ -107,6 +109,12 @@ def test_the_gpu_tests_problems_take_the_schedules_of_their_names(dtype):
     assert chosen["blocked"].length < SCHEDULES["blocked"].length
     assert chosen["single_block"].length >= SCHEDULES["single_block"].length
     assert chosen["sliced_blocks"].slice_depth < SCHEDULES["sliced_blocks"].key_width
+
+
+@pytest.mark.parametrize(("batch", "heads", "refinement"), [(1, 16, 2), (3, 16, 1), (8, 1, 1), (4, 4, 0)])
+def test_few_sequences_or_heads_refine_the_decays_gradient(batch, heads, refinement):
+    _, (backward, _) = both_plans(Problem(batch, heads, 1, 100, 64, 64))
+    assert dict(backward.launches[0].kernel.config)["kRefinement"] == refinement
 
 
 def test_saved_spares_the_backward_pass_its_scores():

@@ -3,11 +3,14 @@
 from functools import lru_cache
 from operator import attrgetter
 
-from warpmark.recurrent import blocked_schedule, sweep_schedule
+from warpmark.recurrent import blocked_schedule, direct, sweep_schedule
 from warpmark.recurrent.blocked_schedule import Blocking
+from warpmark.recurrent.direct import Direct
 from warpmark.recurrent.problem import Sizes
 from warpmark.recurrent.sweep_schedule import Backward, Forward
 from warpmark.runtime.device import Gpu
+
+ForwardOption = Forward | Blocking | Direct
 
 _BY_TIME = attrgetter("us")
 _WIDEST_ALWAYS_SWEPT = 128  # blocks would seldom be faster, and would add kernels to compile
@@ -17,17 +20,17 @@ def _may_block(sizes: Sizes, has_sweeps: bool) -> bool:
     return not has_sweeps or max(sizes.latent, sizes.embedding) > _WIDEST_ALWAYS_SWEPT
 
 
-def _kept_segment_length(before: Forward | Blocking, sizes: Sizes, grad_decay: bool) -> int:
+def _kept_segment_length(before: ForwardOption, sizes: Sizes, grad_decay: bool) -> int:
     """Of the segments whose states a backward sweep can take from the forward pass, or zero."""
     is_refined = grad_decay and sizes.refines_for_decay
     return before.segment_length if isinstance(before, Forward) and not is_refined else 0
 
 
-def forward_options(gpu: Gpu, sizes: Sizes) -> list[Forward | Blocking]:
-    options: list[Forward | Blocking] = [*sweep_schedule.forward_options(gpu, sizes)]
+def forward_options(gpu: Gpu, sizes: Sizes) -> list[ForwardOption]:
+    options: list[ForwardOption] = [*sweep_schedule.forward_options(gpu, sizes)]
     if _may_block(sizes, bool(options)):
         options += blocked_schedule.forward_options(gpu, sizes)
-    return options
+    return [*options, *direct.forward_options(gpu, sizes)]
 
 
 def decay_sweep(gpu: Gpu, sizes: Sizes, blocking: Blocking) -> Backward | None:
@@ -52,7 +55,7 @@ def backward_options(gpu: Gpu, sizes: Sizes, grad_decay: bool) -> list[Backward 
 
 
 @lru_cache(maxsize=256)
-def forward(gpu: Gpu, sizes: Sizes) -> Forward | Blocking:
+def forward(gpu: Gpu, sizes: Sizes) -> ForwardOption:
     return min(forward_options(gpu, sizes), key=_BY_TIME)
 
 

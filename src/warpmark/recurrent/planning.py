@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping
 
-from warpmark.recurrent import blocked, choice, step, sweep
+from warpmark.recurrent import blocked, choice, direct, step, sweep
 from warpmark.recurrent.blocked_schedule import Blocking
 from warpmark.recurrent.finish import ArraySum, finish
 from warpmark.recurrent.pieces import Cut, SharedResult, groups, plan_within
@@ -104,7 +104,9 @@ def _forward_windows(
         leaving = carried if start + size < problem.length else final_state
         results = context.sliced(TOKEN_AXIS, start, start + size), leaving
         with plan.reusing_scratch():
-            if isinstance(schedule, Blocking):
+            if isinstance(schedule, direct.Direct):
+                direct.forward(plan, part, schedule, *results)
+            elif isinstance(schedule, Blocking):
                 finish(plan, blocked.forward(plan, part, schedule, *results, saves))
             else:
                 finish(plan, sweep.forward(plan, part, schedule, *results, saves))

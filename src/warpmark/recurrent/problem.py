@@ -10,7 +10,7 @@ from warpmark.runtime.views import ITEM_BYTES, View, divide_up
 MAX_LATENT = 65_536
 MAX_EMBEDDING = 1_024
 TOKEN_AXIS = 2
-AVERAGING_RUNS = 4  # sequences, or segments of one, over which rounding errors average out
+_AVERAGING_RUNS, _AVERAGING_RUNS_OF_ALL_HEADS = 4, 16
 _AVERAGING_TERMS = 5
 
 
@@ -81,13 +81,18 @@ class Sizes(NamedTuple):
     def input_token_bytes(self) -> float:
         return ((1 + self.has_key) * self.query_bytes + self.value_bytes) / self.tokens
 
+    def has_few_runs(self, segments: int) -> bool:
+        """Whether there are too few sequences, or segments of them, for rounding errors to average out over."""
+        runs = self.batch * segments
+        return runs < _AVERAGING_RUNS or runs * self.heads < _AVERAGING_RUNS_OF_ALL_HEADS
+
     @property
     def refines_for_decay(self) -> bool:
         """With a long memory, a sequence's terms of the decay's gradient all share the states' rounding errors.
 
         Several sequences average them out. Fewer get states whose updates keep twice as many bits.
         """
-        return self.dtype != "float32" and self.batch < AVERAGING_RUNS
+        return self.dtype != "float32" and self.has_few_runs(1)
 
     def needs_refined_terms(self, block_length: int) -> bool:
         """Whether the decay's gradient would feel the rounding of the states that enter blocks of so many tokens.

@@ -5,7 +5,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from warpmark.recurrent.finish import ArraySum, decay_shares, partial_target
-from warpmark.recurrent.problem import AVERAGING_RUNS, Gradients, Problem
+from warpmark.recurrent.problem import Gradients, Problem
 from warpmark.recurrent.scan import Scan, Timeline, scan_to_final
 from warpmark.recurrent.slicing import Slicing
 from warpmark.recurrent.sweep_schedule import Backward, Forward
@@ -167,7 +167,7 @@ def _backward_jobs(
 def _refinement(problem: Problem, timeline: Timeline) -> Refinement:
     if problem.refines_states and problem.sizes.needs_refined_terms(CHUNK):
         return Refinement.TERMS
-    is_lone = problem.refines_states and problem.batch * timeline.segments < AVERAGING_RUNS
+    is_lone = problem.refines_states and problem.sizes.has_few_runs(timeline.segments)
     return Refinement.STATES if is_lone else Refinement.NONE
 
 

@@ -17,6 +17,11 @@ def tensor_kernel(gpu: Gpu, name: str, resident: int = 1, computing: int = 2, /,
     return Kernel("recurrent", name, threads, shared_bytes, fields, uses_tensor_cores=True, resident_blocks=resident)
 
 
+def blocks_sharing(gpu: Gpu, shared_bytes: int) -> int:
+    """How many such blocks a multiprocessor's shared memory holds."""
+    return (gpu.shared_bytes + _RESERVED_BYTES) // (shared_bytes + _RESERVED_BYTES)
+
+
 def banded_kernel(gpu: Gpu, name: str, bands: int, /, **config: str | int) -> Kernel:
     """A warpgroup computes each band of 64 rows."""
     return tensor_kernel(gpu, name, resident_blocks(gpu, bands), bands, **config, bands=bands)
