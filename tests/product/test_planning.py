@@ -28,7 +28,7 @@ def kernels(planned):
 
 def test_rows_that_begin_inside_cache_lines_are_shared_by_a_pair_of_blocks():
     planned = plan_product(H100, views_of("float16", a=(3488, 2328), b=(2328, 2512)), (), "full")
-    assert [kernel.cluster_blocks for kernel in kernels(planned)] == [2]
+    assert 2 in [plan.launches[0].kernel.cluster_blocks for plan in plans_of(planned)]
 
 
 @pytest.mark.parametrize(

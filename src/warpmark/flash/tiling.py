@@ -92,7 +92,7 @@ def _choose(gpu: Gpu, dtype: str, depth: int, rope_depth: int, value_depth: int,
     tiling = next(filter(fits, _candidates(gpu, dtype, depth, rope_depth, value_depth, tall)))
     if dtype == "float32":  # forming the scores again for each slice would cost more than stashing the sums
         tiling = tiling._replace(value_slices=1, stashed_slices=tiling.value_slices)
-    elif not (tall or rope_depth):
+    elif gpu.is_hopper and not (tall or rope_depth):
         tiling = tiling._replace(reads_keys_once=tiling.value_slices == 1)
     # Tall tiles gain most from having the next item's queries ready, and short ones from more keys in flight.
     growth = ["key_stages", *["value_stages"] * (not tiling.value_is_key)] * _MOST_STAGES

@@ -22,7 +22,9 @@ template <class Element, class Format, int kRows, bool kReadsOnce = false> struc
   // Each of the kInFlight passes costs the loader registers.
   template <int kColumns, int kInFlight = kPasses, class Tile>
   static INLINE void load(Tile tile, int first_row, int first_column, const Region<Element>& found) {
-    const u32 target = tile.at(0, first_row + Walk::row(0), first_column + Walk::column(0));
+    u32 target = tile.at(0, first_row + Walk::row(0), first_column + Walk::column(0));
+    // ptxas makes an illegal instruction of a copy with a hint if it can tell that a part of the address is uniform.
+    if constexpr (kReadsOnce) target = __shfl_sync(~0u, target, lane_index());
     if constexpr (kIsNative<Element, Format>) {
       if (found.has_vectors) {
         UNROLL_BY(kInFlight) for (int pass = 0; pass < kPasses; ++pass) {

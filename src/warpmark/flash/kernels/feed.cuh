@@ -33,7 +33,7 @@ template <class Config> struct Feed {
   static constexpr bool kFetches = ALL_ALIGNED && kSliced && Format::kParts > 1 && kRows == kTileRows;
   using QueryTile = SharedTile<Format, kRows, kDepth + kRopeDepth + kSecondHalf>;
   using QueryGather = RowGather<Element, Format, kGatheredRows>;
-  using KeyGather = RowGather<Element, Format, kKeys, Config::kReadsKeysOnce>;
+  using KeyGather = RowGather<Element, Format, kKeys, Config::kPaged && Config::kReadsKeysOnce>;
 
   const AttendParams<Config>& p;
   Item* const listed;
