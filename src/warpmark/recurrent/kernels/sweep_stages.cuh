@@ -99,7 +99,7 @@ struct SweepStages {
     ends_segment = kMayHaveTerms || first_output + job.slice_chunks >= segment.chunks;
     if (!ends_segment) segment.chunks = first_output + job.slice_chunks;
     segment.batch *= job.block_sequences;
-    end_sequence = lesser(segment.batch + job.block_sequences, job.batch);
+    end_sequence = uniform(lesser(segment.batch + job.block_sequences, job.batch));
   }
 
   // Returns whether there is one.
