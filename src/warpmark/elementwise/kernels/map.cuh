@@ -56,7 +56,8 @@ template <class Config> struct Map {
   // Bit n of kRepeats says that input n is the same all along the last axis.
   static INLINE Packet read(const Element* source, int input) {
     if (kWidth > 1 && !(Config::kRepeats >> input & 1)) return *reinterpret_cast<const Packet*>(source);
-    const u32 word = *reinterpret_cast<const Bits*>(source) * (sizeof(Bits) == 2 ? 0x10001u : 1u);
+    // A single element is left untouched, or each of a thread's loads would wait for the one before.
+    const u32 word = *reinterpret_cast<const Bits*>(source) * (kWidth > 1 && sizeof(Bits) == 2 ? 0x10001u : 1u);
     return {{word, word, word, word}};
   }
 
