@@ -91,7 +91,8 @@ template <class Config> struct DirectForward {
 
   // A warpgroup loads whole tiles, with zeros outside the source.
   template <int kHeight, int kPitch>
-  static INLINE void load(float (*target)[kPitch], const TiledMatrix<float>& source, Position at, int rows, int columns) {
+  static INLINE void load(float (*target)[kPitch], const TiledMatrix<float>& source, Position at, int rows,
+                          int columns) {
     KEEP_ROLLED for (int row = 0; row < rows; row += kHeight) {
       KEEP_ROLLED for (int column = 0; column < lesser(columns, kPitch / kColumns * kColumns); column += kColumns) {
         const PaddedTile<kHeight, kPitch> tile{ptx::shared_address(&target[row][column])};

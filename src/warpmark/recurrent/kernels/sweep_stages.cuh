@@ -42,7 +42,8 @@ struct SweepStages {
   using Format = OperandFormat<Element>;
   static constexpr int kDepth = kDepth_, kWidth = kWidth_, kResidentBlocks = Config::kResidentBlocks;
   static constexpr bool kLoadsKeys = kLoadsKeys_, kMayHaveTerms = kMayHaveTerms_;
-  static constexpr bool kRefined = kRefinement >= Refinement::kStates, kRefinedTerms = kRefinement == Refinement::kTerms;
+  static constexpr bool kRefined = kRefinement >= Refinement::kStates;
+  static constexpr bool kRefinedTerms = kRefinement == Refinement::kTerms;
   static constexpr bool kLoadsPartner = kMayHaveTerms && Config::kHasKey, kSplits = Format::kParts > 1;
 
   using DepthTile = SharedTile<Format, kChunk, whole_panels(kDepth)>;
