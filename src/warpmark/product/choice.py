@@ -32,12 +32,11 @@ def choose_schedules(gpu: Gpu, problem: Problem) -> list[Schedule]:
     best = min(times, key=times.__getitem__)
     if not isinstance(best, Tiles) or times[best] < _WORTH_TUNING_NANOSECONDS:
         return [best]
-    for tiles in [tiles for tiles in times if isinstance(tiles, Tiles) and _suits_clusters(gpu, problem, tiles)]:
-        paired = tiles._replace(cluster_blocks=2)
-        times = {paired: estimate(gpu, problem, paired)} | times  # first among equals
     alike = [tiles for tiles in times if isinstance(tiles, Tiles) and _gives_same_bits(problem, tiles, best)]
-    alike.sort(key=times.__getitem__)
-    return [tiles for tiles in alike[:_MOST_CANDIDATES] if times[tiles] < _WORTH_TIMING * times[alike[0]]]
+    paired = [tiles._replace(cluster_blocks=2) for tiles in alike if _suits_clusters(gpu, problem, tiles)]
+    times |= {tiles: estimate(gpu, problem, tiles) for tiles in paired}
+    ranked = sorted([*paired, *alike], key=times.__getitem__)  # a pair goes first among equals
+    return [tiles for tiles in ranked[:_MOST_CANDIDATES] if times[tiles] < _WORTH_TIMING * times[ranked[0]]]
 
 
 def _gives_same_bits(problem: Problem, tiles: Tiles, other: Tiles) -> bool:

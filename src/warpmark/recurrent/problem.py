@@ -81,6 +81,11 @@ class Sizes(NamedTuple):
     def input_token_bytes(self) -> float:
         return ((1 + self.has_key) * self.query_bytes + self.value_bytes) / self.tokens
 
+    @property
+    def backward_token_bytes(self) -> float:
+        """Of the inputs and the context's gradient."""
+        return self.input_token_bytes + self.embedding * self.item_bytes
+
     def has_few_runs(self, segments: int) -> bool:
         """Whether there are too few sequences, or segments of them, for rounding errors to average out over."""
         runs = self.batch * segments

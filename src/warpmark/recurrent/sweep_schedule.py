@@ -117,7 +117,7 @@ def _backward_with(
     passes, rounds = (latent, latent, value), _rounds_of_passes(latent, value, adds)
     written = [each.depth_slices * each.of.width * sizes.item_bytes for each in passes]
     written[KEY] *= 1 + adds
-    read = sizes.input_token_bytes + sizes.embedding * sizes.item_bytes
+    read = sizes.backward_token_bytes
     roles = 1 if adds or sizes.has_key else 2
     finish_us = summing_us(gpu, sizes.query_bytes * (1 + sizes.has_key), roles * latent.depth_slices)
     finish_us += summing_us(gpu, sizes.value_bytes, value.depth_slices * sizes.heads // sizes.value_heads)
@@ -140,10 +140,10 @@ def _latent_slicings(gpu: Gpu, sizes: Sizes, has_terms: bool) -> Slicings | None
 
 def decay_options(gpu: Gpu, sizes: Sizes) -> Iterator[Backward]:
     """For the decay's gradient alone, which the query's and the key's pass form."""
-    scan, read = Scan.for_segments(gpu, sizes), sizes.input_token_bytes + sizes.embedding * sizes.item_bytes
+    scan = Scan.for_segments(gpu, sizes)
     for latent in dict.fromkeys(_latent_slicings(gpu, sizes, True) or ()):
         for length in _segment_lengths(gpu, sizes, 2 * latent.blocks, False):
-            only = _round(gpu, sizes, [latent, latent], length, False, read)
+            only = _round(gpu, sizes, [latent, latent], length, False, sizes.backward_token_bytes)
             us = 2 * scan.segments_us(length, False) + only.us
             yield Backward(us, latent, latent, length, False, (((QUERY, KEY), only),))
 

@@ -55,7 +55,7 @@ class OutsideCaptures:
         self._mode = checked(driver.cuThreadExchangeStreamCaptureMode(_RELAXED))
 
     def __exit__(self, *_: object) -> None:
-        driver.cuThreadExchangeStreamCaptureMode(self._mode)
+        checked(driver.cuThreadExchangeStreamCaptureMode(self._mode))
 
 
 def is_capturing(stream: int) -> bool:
